@@ -1,0 +1,1 @@
+"""Argument parsing and terminal output. A command is imported only when it runs."""

@@ -1,0 +1,122 @@
+"""A model of the API's prompt cache, for one conversation.
+
+Entries are written at markers. A marker finds an entry up to 20 positions before it. A hit renews every live entry on
+its path. A 1-hour marker disregards 5-minute entries before it.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR, Prompt, link
+from cachelane.core.usage import Usage
+
+LOOKBACK, MAX_MARKERS = 20, 4
+NOWHERE = -(1 << 30)  # an index before every block
+_OLDEST_KEPT, _NEWEST_KEPT = 1, 3  # besides the marked ones; the rest are too far from any marker to matter
+
+
+class Edits:
+    """What is done to a prompt's blocks before the cache sees them, as running totals."""
+
+    def __init__(self, changes: Iterable[tuple[int, int, int]] = ()) -> None:
+        """Each change is a block's index, the tokens that it loses, and a hash of what is done to it."""
+        self.indexes: list[int] = []
+        self.removed, self.signatures = [0], [0]
+        for index, tokens, tag in sorted(changes):
+            self.indexes.append(index)
+            self.removed.append(self.removed[-1] + tokens)
+            self.signatures.append(link(self.signatures[-1], tag + index))
+
+    def removed_upto(self, index: int) -> int:
+        return self.removed[bisect_right(self.indexes, index)]
+
+
+NO_EDITS = Edits()
+
+
+class Layout:
+    """A prompt after its edits."""
+
+    __slots__ = ("edits", "prompt", "total")
+
+    def __init__(self, prompt: Prompt, edits: Edits = NO_EDITS) -> None:
+        self.prompt, self.edits = prompt, edits
+        self.total = prompt.tokens(prompt.last) - edits.removed[-1]
+
+    def key(self, index: int) -> int:
+        return self.prompt.key(index) ^ self.edits.signatures[bisect_right(self.edits.indexes, index)]
+
+    def tokens(self, index: int) -> int:
+        return 0 if index == NOWHERE else self.prompt.tokens(index) - self.edits.removed_upto(index)
+
+
+class Entry(NamedTuple):
+    block: int
+    key: int
+    ttl: int
+    expires: float
+
+
+class Lookup(NamedTuple):
+    """How far a request is read, written for an hour, and written at all."""
+
+    hit: int
+    long: int
+    short: int
+
+    def usage(self, layout: Layout, scale: float = 1) -> Usage:
+        read, long, short = (int(scale * layout.tokens(index)) for index in self)
+        return Usage(int(scale * layout.total) - short, read, short - long, long - read)
+
+
+def _last_long(markers: dict[int, int]) -> int:
+    return max([index for index, ttl in markers.items() if ttl == ONE_HOUR], default=NOWHERE)
+
+
+def look_up(prompt: Prompt, live: list[Entry], markers: dict[int, int]) -> Lookup:
+    hit, last_long = NOWHERE, _last_long(markers)
+    for entry in reversed(live):
+        index = entry.block
+        if (entry.ttl == ONE_HOUR or index >= last_long) and (
+            index in markers
+            or any(index < marker and prompt.position(marker) - prompt.position(index) < LOOKBACK for marker in markers)
+        ):
+            hit = index
+            break
+    return Lookup(hit, max(hit, last_long), max([hit, *markers]))
+
+
+class PromptCache:
+    def __init__(self, entries: Iterable[Entry] = ()) -> None:
+        self.entries = sorted(entries)
+
+    def live(self, layout: Layout, now: float) -> list[Entry]:
+        """The unexpired entries that hold a prefix of `layout`, shortest first."""
+        first, last = -len(layout.prompt.head), layout.prompt.last
+        return [e for e in self.entries if e.expires > now and first <= e.block <= last and layout.key(e.block) == e.key]
+
+    def record(self, layout: Layout, live: list[Entry], markers: dict[int, int], lookup: Lookup, now: float) -> None:
+        """Apply a request that started at `now`. Entries off its path are forgotten."""
+        last_long, entries = _last_long(markers), []
+        for entry in live:
+            block, key, ttl, expires = entry
+            if block <= lookup.hit:
+                renewal = ttl if block <= last_long else FIVE_MINUTES
+                entries.append(Entry(block, key, ttl, max(expires, now + renewal)))
+            elif block not in markers:
+                entries.append(entry)
+        entries += [Entry(i, layout.key(i), ttl, now + ttl) for i, ttl in markers.items() if i > lookup.hit]
+        entries.sort()
+        spare = [entry for entry in entries if entry.block >= 0 and entry.block not in markers]
+        for entry in spare[_OLDEST_KEPT:-_NEWEST_KEPT]:
+            entries.remove(entry)
+        self.entries = entries
+
+    def send(self, layout: Layout, markers: dict[int, int], now: float) -> Lookup:
+        live = self.live(layout, now)
+        lookup = look_up(layout.prompt, live, markers)
+        self.record(layout, live, markers, lookup, now)
+        return lookup

@@ -1,0 +1,168 @@
+"""config.json: its keys, their checks, and the last good copy that stands in while it is broken."""
+
+from __future__ import annotations
+
+import json
+import re
+
+from cachelane.core import CacheLaneError, files, paths
+
+TYPE_CHECKING = False  # typing is slow to import in a hook
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    Rule = tuple[str, Callable[[Any], object]]
+
+LOOPBACK = ("127.0.0.1", "localhost", "::1")
+UPSTREAM_KEYS = ("proxy.upstream_host", "proxy.upstream_port", "proxy.upstream_ssl", "proxy.upstream_path_prefix")
+SHRINKERS = ("repeats", "terminal", "identical_lines", "json_whitespace")
+
+
+def _whole(low: int, high: int) -> Rule:
+    return f"a whole number from {low} to {high}", lambda value: type(value) is int and low <= value <= high
+
+
+def _one_of(*choices: str) -> Rule:
+    return "one of " + ", ".join(choices), lambda value: value in choices
+
+
+def _text(description: str, pattern: str) -> Rule:
+    return description, lambda value: isinstance(value, str) and re.fullmatch(pattern, value)
+
+
+_SWITCH: Rule = "true or false", lambda value: isinstance(value, bool)
+_GLOBS: Rule = "a list of globs", lambda value: isinstance(value, list) and all(g and isinstance(g, str) for g in value)
+
+SETTINGS: dict[str, tuple[Any, Rule]] = {
+    "pruner.enabled": (True, _SWITCH),
+    "pruner.k": (3, _whole(1, 1000)),
+    "keepalive.policy": ("auto", _one_of("off", "static", "adaptive", "auto")),
+    "keepalive.interval_seconds": (150, _whole(1, 3600)),
+    "keepalive.idle_threshold_seconds": (240, _whole(1, 3600)),
+    "keepalive.large_prefix_threshold_tokens": (50_000, _whole(0, 10_000_000)),
+    "classification.pin": ([], _GLOBS),
+    "classification.exclude": ([], _GLOBS),
+    "proxy.host": ("127.0.0.1", _one_of(*LOOPBACK)),
+    "proxy.port": (7332, _whole(1, 65535)),
+    "proxy.upstream_host": ("api.anthropic.com", _text("a host name or address", r"[\w.-]+|[\da-fA-F.]*(:[\da-fA-F.]*){2,}")),
+    "proxy.upstream_port": (443, _whole(1, 65535)),
+    "proxy.upstream_ssl": (True, _SWITCH),
+    "proxy.upstream_path_prefix": ("", _text("a URL path such as /anthropic", r"[A-Za-z0-9/._~%!$&'()*+,;=:@-]*")),
+    "proxy.cache_ttl": ("auto", _one_of("auto", "5m", "1h")),
+    "proxy.relay_only": (False, _SWITCH),
+    "thresholds.cache_min_tokens": (1024, _whole(0, 10_000_000)),
+    "features.auto_proxy": (True, _SWITCH),
+    "compression.enabled": (True, _SWITCH),
+    **{f"compression.{name}": (True, _SWITCH) for name in SHRINKERS},
+    "telemetry.opt_in": (False, _SWITCH),
+    "telemetry.endpoint": ("", _text("an http(s) URL, or empty", r"(https?://\S+)?")),
+}
+
+
+def _bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
+class Config:
+    """Checked settings by dotted key. `stored` is the file's content, unknown keys included."""
+
+    def __init__(self, stored: dict[str, Any] | None = None, problem: str = "") -> None:
+        self.stored = stored or {}
+        self.problem = problem  # why the last good copy is in use
+        self.values: dict[str, Any] = {}
+        for key, (default, (expected, accepts)) in SETTINGS.items():
+            section, name = key.split(".")
+            group = self.stored.get(section, {})
+            if not isinstance(group, dict):
+                raise CacheLaneError(f"{section} must be an object")
+            value = self.values[key] = group.get(name, default)
+            if not accepts(value):
+                raise CacheLaneError(f"{key} must be {expected}, not {json.dumps(value)[:80]}")
+        if self["proxy.upstream_host"] in LOOPBACK and self["proxy.upstream_port"] == self["proxy.port"]:
+            raise CacheLaneError(f"the upstream {self.upstream} is CacheLane's own address")
+
+    def __getitem__(self, key: str) -> Any:
+        return self.values[key]
+
+    def changed(self, changes: dict[str, Any]) -> Config:
+        stored = dict(self.stored)
+        for key, value in changes.items():
+            section, name = key.split(".")
+            stored[section] = stored.get(section, {}) | {name: value}
+        return Config(stored)
+
+    @property
+    def base_url(self) -> str:
+        return f"http://{_bracketed(self['proxy.host'])}:{self['proxy.port']}"
+
+    @property
+    def upstream(self) -> str:
+        host, port, secure, prefix = (self[key] for key in UPSTREAM_KEYS)
+        authority = _bracketed(host) + ("" if port == (443 if secure else 80) else f":{port}")
+        return f"{'https' if secure else 'http'}://{authority}/{prefix.strip('/')}".rstrip("/")
+
+    @property
+    def shrinkers(self) -> list[str]:
+        enabled = self["compression.enabled"] and not self["proxy.relay_only"]
+        return [name for name in SHRINKERS if enabled and self[f"compression.{name}"]]
+
+
+def upstream_settings(url: str) -> dict[str, Any]:
+    from urllib.parse import urlsplit
+
+    try:
+        parts = urlsplit(url)
+        port = parts.port
+    except ValueError as error:
+        raise CacheLaneError(f"the upstream is not a valid URL: {error}") from error
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise CacheLaneError("the upstream must be a URL that starts with http:// or https://")
+    if parts.username or parts.query:
+        raise CacheLaneError("the upstream URL must not hold credentials or a query; send those as headers")
+    secure = parts.scheme == "https"
+    values = parts.hostname, port or (443 if secure else 80), secure, parts.path.rstrip("/")
+    return dict(zip(UPSTREAM_KEYS, values, strict=True))
+
+
+def _read(name: str) -> Config | None:
+    path = paths.own(name)
+    try:
+        raw = files.read_bytes(path)
+    except OSError as error:
+        raise CacheLaneError(f"{path} cannot be read: {error.strerror}") from error
+    if raw is None:
+        return None
+    stored = files.parse_object(raw, path)
+    try:
+        return Config(stored)
+    except CacheLaneError as error:
+        raise CacheLaneError(f"{path}: {error}") from error
+
+
+def load() -> Config:
+    """The file's settings. A deleted file resets all but the upstream, so gateway traffic is never rerouted."""
+    if config := _read(paths.CONFIG):
+        return config
+    last = _read(paths.LAST_GOOD_CONFIG)
+    return Config().changed({key: last[key] for key in (*UPSTREAM_KEYS, "proxy.port")}) if last else Config()
+
+
+def load_or_last_good() -> Config:
+    try:
+        return load()
+    except CacheLaneError as error:
+        last = _read(paths.LAST_GOOD_CONFIG)
+        if last is None:
+            raise
+        return Config(last.stored, problem=str(error))
+
+
+def keep_as_last_good(config: Config) -> None:
+    files.write_json(paths.own(paths.LAST_GOOD_CONFIG), config.stored)
+
+
+def save(config: Config) -> None:
+    paths.make_home()
+    files.write_json(paths.own(paths.CONFIG), config.stored)
+    keep_as_last_good(config)

@@ -1,0 +1,40 @@
+"""Where CacheLane's and Claude Code's files live. Plain strings, because pathlib is slow to import in a hook."""
+
+import os
+
+CONFIG = "config.json"
+LAST_GOOD_CONFIG = "config.last-good.json"
+MODELS = "models.yaml"
+DATABASE = "cachelane.db"
+LOG = "cachelane.log"
+TOKEN = "token"
+DAEMON_LOCK = "daemon.lock"
+DAEMON_PORT = "daemon.port"
+RECORDER_LOCK = "recorder.lock"
+DATABASE_LOCK = "database.lock"
+
+
+def home() -> str:
+    return os.path.abspath(os.environ.get("CACHELANE_HOME") or os.path.expanduser("~/.cachelane"))
+
+
+def own(name: str) -> str:
+    return os.path.join(home(), name)
+
+
+def make_home() -> None:
+    os.makedirs(home(), mode=0o700, exist_ok=True)
+
+
+def claude(*names: str) -> str:
+    return os.path.join(os.environ.get("CLAUDE_CONFIG_DIR") or os.path.expanduser("~/.claude"), *names)
+
+
+def claude_state() -> str:
+    return os.path.join(os.environ.get("CLAUDE_CONFIG_DIR") or os.path.expanduser("~"), ".claude.json")
+
+
+def cache_folder() -> str:
+    import platformdirs
+
+    return platformdirs.user_cache_dir("cachelane", appauthor=False)

@@ -1,0 +1,1 @@
+"""Every decision, from one cost model. No sockets, clock or database."""

@@ -1,0 +1,1 @@
+"""Stats, explain, audit, replay and the HTML report."""
