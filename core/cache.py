@@ -99,8 +99,9 @@ class PromptCache:
         return [e for e in self.entries if e.expires > now and first <= e.block <= last and layout.key(e.block) == e.key]
 
     def record(self, layout: Layout, live: list[Entry], markers: dict[int, int], lookup: Lookup, now: float) -> None:
-        """Apply a request that started at `now`. Entries off its path are forgotten."""
+        """Apply a request that started at `now`. Of the entries off its path, the newest few are kept."""
         last_long, entries = _last_long(markers), []
+        others = [entry for entry in self.entries if entry.expires > now and entry not in live]
         for entry in live:
             block, key, ttl, expires = entry
             if block <= lookup.hit:
@@ -113,6 +114,8 @@ class PromptCache:
         spare = [entry for entry in entries if entry.block >= 0 and entry.block not in markers]
         for entry in spare[_OLDEST_KEPT:-_NEWEST_KEPT]:
             entries.remove(entry)
+        if others:
+            entries = sorted(entries + sorted(others, key=lambda entry: entry.expires)[-MAX_MARKERS:])
         self.entries = entries
 
     def send(self, layout: Layout, markers: dict[int, int], now: float) -> Lookup:

@@ -10,6 +10,7 @@ LOG = "cachelane.log"
 TOKEN = "token"
 DAEMON_LOCK = "daemon.lock"
 DAEMON_PORT = "daemon.port"
+START_LOCK = "start.lock"
 RECORDER_LOCK = "recorder.lock"
 DATABASE_LOCK = "database.lock"
 

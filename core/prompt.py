@@ -218,6 +218,12 @@ class Prompt:
         return self.blocks[-1].turn
 
     @property
+    def before_newest_turn(self) -> int | None:
+        """The last block of the request before this one."""
+        turn = self.turn
+        return next((index for index in range(self.last, -1, -1) if self.blocks[index].turn < turn), None)
+
+    @property
     def ttl(self) -> int:
         """The TTL of the client's last marker."""
         return self.markers[max(self.markers)] if self.markers else FIVE_MINUTES

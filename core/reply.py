@@ -41,7 +41,7 @@ class Reply:
     """What a reply said. `usage` stays None until the API has reported any."""
 
     def __init__(self) -> None:
-        self.id = self.stop_reason = self.error = ""
+        self.id = self.model = self.error = ""
         self.usage: Usage | None = None
         self.calls: dict[str, str] = {}  # tool-use id to tool name
         self.cleared_uses = self.cleared_tokens = 0
@@ -90,11 +90,11 @@ class ReplyReader(Reply):
         kind = event.get("type")
         if kind in ("message", "message_start"):
             message = _object(event.get("message", event))
-            self.id = str(message.get("id") or "")
-            self._update(message, message)
+            self.id, self.model = str(message.get("id") or ""), str(message.get("model") or "")
+            self._update(message)
             self._note_calls(_objects(message.get("content")))
         elif kind == "message_delta":
-            self._update(event, _object(event.get("delta")))
+            self._update(event)
         elif kind == "content_block_start":
             self._note_calls([_object(event.get("content_block"))])
         elif "error" in event:
@@ -104,12 +104,11 @@ class ReplyReader(Reply):
     def _note_calls(self, blocks: list[dict[str, Any]]) -> None:
         self.calls |= {str(b.get("id")): str(b.get("name")) for b in blocks if b.get("type") == "tool_use"}
 
-    def _update(self, event: dict[str, Any], ending: dict[str, Any]) -> None:
+    def _update(self, event: dict[str, Any]) -> None:
         # Later figures are cumulative, and null means unchanged.
         self._raw_usage |= {key: value for key, value in _object(event.get("usage")).items() if value is not None}
         if self._raw_usage:
             self.usage = read_usage(self._raw_usage)
-        self.stop_reason = str(ending.get("stop_reason") or self.stop_reason)
         for edit in _objects(_object(event.get("context_management")).get("applied_edits")):
             if "cleared_tool_uses" in edit:
                 self.cleared_uses = count(edit["cleared_tool_uses"])

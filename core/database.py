@@ -1,0 +1,213 @@
+"""The SQLite file: its schema, and what happens when the file is not what we expect."""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+import time
+
+from cachelane.core import CacheLaneError, files, paths
+
+TYPE_CHECKING = False  # typing is slow to import in the status line
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import TypeVar
+
+    T = TypeVar("T")
+
+APPLICATION_ID = 0x434C414E  # "CLAN"; the older tool of the same name sets none
+SET_ASIDE = ".set-aside-"
+
+# Each total, and what one row of `turns` adds to it.
+TOTALS = {
+    "turns": "kind = 'turn'",
+    "side_requests": "kind = 'side'",
+    "pings": "kind = 'ping'",
+    "ping_units": "(kind = 'ping') * cost_units",
+    "ping_misses": "kind = 'ping' AND cache_write_5m + cache_write_1h > cache_read",
+    "proxied": "source = 'proxy' AND kind != 'ping'",
+    "ping_reads": "(kind = 'ping') * cache_read",
+    **{name: name for name in ("input", "cache_read", "cache_write_5m", "cache_write_1h", "output")},
+    **{name: name for name in ("cost_units", "baseline_units")},
+    "paid_usd": "coalesce(paid_usd, 0)",
+    "saved_usd": "coalesce(saved_usd, 0)",
+    "unpriced": "paid_usd IS NULL",
+    "cache_drift": "drift_kind != ''",
+    **{name: name for name in ("pruned_blocks", "shrunk_tokens", "expands", "cache_injected", "ttl_advice", "fallbacks")},
+}
+
+# A release that changes the schema appends a script here. The file's version is the number applied.
+MIGRATIONS = [
+    """
+    CREATE TABLE sessions (
+        id TEXT PRIMARY KEY, workspace TEXT, transcript TEXT, started_at REAL, last_at REAL,
+        subscription INTEGER NOT NULL DEFAULT 0, warm_until REAL NOT NULL DEFAULT 0);
+    CREATE INDEX sessions_by_time ON sessions (last_at);
+    CREATE INDEX sessions_by_workspace ON sessions (workspace, last_at);
+    CREATE TABLE turns (
+        id INTEGER PRIMARY KEY, at REAL, session TEXT, agent TEXT, kind TEXT, model TEXT, message_id TEXT UNIQUE,
+        source TEXT, input INTEGER, cache_read INTEGER, cache_write_5m INTEGER, cache_write_1h INTEGER, output INTEGER,
+        cost_units REAL, baseline_units REAL, paid_usd REAL, saved_usd REAL, cause TEXT, cause_usd REAL,
+        drift_region TEXT, drift_kind TEXT, pruned_blocks INTEGER, shrunk_tokens INTEGER, expands INTEGER,
+        cache_injected INTEGER, ttl_advice INTEGER, fallbacks INTEGER);
+    CREATE INDEX turns_by_session ON turns (session, at);
+    CREATE INDEX turns_by_time ON turns (at);
+    CREATE INDEX turns_with_cause ON turns (at) WHERE cause != '';
+    CREATE TABLE details (turn INTEGER PRIMARY KEY, detail TEXT);
+    CREATE TABLE totals (
+        session TEXT, day INTEGER, model TEXT, turns, side_requests, pings, ping_units, ping_misses, proxied,
+        ping_reads, input, cache_read, cache_write_5m, cache_write_1h, output, cost_units, baseline_units, paid_usd,
+        saved_usd, unpriced, cache_drift, pruned_blocks, shrunk_tokens, expands, cache_injected, ttl_advice, fallbacks,
+        PRIMARY KEY (session, day, model)) WITHOUT ROWID;
+    CREATE TABLE conversations (id INTEGER PRIMARY KEY, root INTEGER, state TEXT, used_at REAL);
+    CREATE INDEX conversations_by_root ON conversations (root, used_at);
+    CREATE TABLE frozen (
+        conversation INTEGER, kind TEXT, tool_use TEXT, source_sha256 TEXT, recipe TEXT,
+        PRIMARY KEY (conversation, kind, tool_use)) WITHOUT ROWID;
+    CREATE TABLE learned (key TEXT PRIMARY KEY, value TEXT);
+    CREATE TABLE transcripts (path TEXT PRIMARY KEY, position INTEGER, carried INTEGER, read_at REAL);
+    """
+]
+
+# SQLite refuses half a surrogate pair, which JSON and file names can both hold.
+sqlite3.register_adapter(str, lambda text: text.encode(errors="backslashreplace").decode())
+
+
+class NewerDatabase(CacheLaneError):
+    pass
+
+
+class ForeignDatabase(sqlite3.DatabaseError):
+    pass
+
+
+def _version(db: sqlite3.Connection, path: str) -> int:
+    identity, version, tables = db.execute(
+        "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+    ).fetchone()
+    if tables and identity != APPLICATION_ID:
+        raise ForeignDatabase(f"{path} belongs to the older tool of the same name")
+    if tables and version > len(MIGRATIONS):
+        raise NewerDatabase(f"{path} was written by a newer CacheLane. Upgrade this one; the file is left as it is.")
+    return int(version) if tables else 0
+
+
+def _migrate(db: sqlite3.Connection, version: int) -> None:
+    for number, script in enumerate(MIGRATIONS[version:], version + 1):
+        db.executescript(f"BEGIN; {script}; PRAGMA application_id={APPLICATION_ID}; PRAGMA user_version={number}; COMMIT")
+
+
+def is_damage(error: sqlite3.DatabaseError) -> bool:
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    return isinstance(error, ForeignDatabase) or code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
+
+def _connect(path: str, timeout: float = 2) -> sqlite3.Connection:
+    db = sqlite3.connect(path, timeout=timeout, isolation_level=None, check_same_thread=False)
+    db.row_factory = sqlite3.Row
+    return db
+
+
+def is_foreign() -> bool:
+    path = paths.own(paths.DATABASE)
+    if not os.path.exists(path):
+        return False
+    db = _connect(path)
+    try:
+        _version(db, path)
+    except (sqlite3.DatabaseError, NewerDatabase) as error:
+        return isinstance(error, ForeignDatabase)
+    finally:
+        db.close()
+    return False
+
+
+def read(query: Callable[[sqlite3.Connection], T]) -> T:
+    """Runs `query` on the database, or on an empty one if nothing is recorded yet."""
+    path = paths.own(paths.DATABASE)
+    try:
+        db = _connect(path if os.path.exists(path) and not is_foreign() else ":memory:")
+        try:
+            if not _version(db, path):
+                db.close()
+                db = _connect(":memory:")
+            _migrate(db, _version(db, path))
+            db.execute("PRAGMA query_only=1")
+            return query(db)
+        finally:
+            db.close()
+    except sqlite3.DatabaseError as error:
+        remedy = " It will be set aside when the next turn is recorded." if is_damage(error) else ""
+        raise CacheLaneError(f"{path} cannot be read: {error}.{remedy}") from error
+
+
+class Writer:
+    """A connection for writing, which outlasts the file being deleted, replaced or damaged."""
+
+    def __init__(self, timeout: float = 1) -> None:
+        self._path, self._timeout = paths.own(paths.DATABASE), timeout
+        self._db: sqlite3.Connection | None = None
+        self._inode: int | None = None
+
+    def _current_inode(self) -> int | None:
+        stamp = files.stamp(self._path)
+        return stamp[0] if stamp else None
+
+    def _under_lock(self, action: Callable[[], None]) -> None:
+        paths.make_home()
+        held = files.lock(paths.own(paths.DATABASE_LOCK), self._timeout)
+        if held is None:
+            raise sqlite3.OperationalError("database is locked")
+        try:
+            action()
+        finally:
+            os.close(held)
+
+    def _open(self) -> None:
+        if not os.path.exists(self._path):
+            for suffix in "-wal", "-shm":  # left by a deleted database
+                files.remove(self._path + suffix)
+            os.close(os.open(self._path, os.O_CREAT | os.O_WRONLY, 0o600))
+        self._inode, db = self._current_inode(), _connect(self._path, self._timeout)
+        try:
+            version = _version(db, self._path)
+            db.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL; PRAGMA journal_size_limit=8388608")
+            _migrate(db, version)
+        except BaseException:
+            db.close()
+            raise
+        self._db = db
+
+    def _set_aside(self) -> None:
+        if self._inode != self._current_inode():
+            return  # another process got there first
+        aside = f"{self._path}{SET_ASIDE}{time.time_ns()}"
+        for suffix in "-wal", "-shm", "":
+            if os.path.exists(self._path + suffix):
+                os.rename(self._path + suffix, aside + suffix)
+
+    def _transact(self, change: Callable[[sqlite3.Connection], T]) -> T:
+        if not self._db or self._inode != self._current_inode():
+            self.close()
+            self._under_lock(self._open)
+        assert self._db
+        with self._db:
+            self._db.execute("BEGIN IMMEDIATE")
+            _version(self._db, self._path)  # a newer release may have migrated it meanwhile
+            return change(self._db)
+
+    def write(self, change: Callable[[sqlite3.Connection], T]) -> T:
+        """Runs `change` in one transaction. A damaged or foreign file is set aside, never deleted."""
+        try:
+            return self._transact(change)
+        except sqlite3.DatabaseError as error:
+            self.close()
+            if not is_damage(error):
+                raise
+        self._under_lock(self._set_aside)
+        return self._transact(change)
+
+    def close(self) -> None:
+        if self._db:
+            self._db.close()
+            self._db = None

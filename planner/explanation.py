@@ -1,0 +1,68 @@
+"""Describes a plan for `cachelane explain`: ids, tool names, paths, counts and reasons."""
+
+from __future__ import annotations
+
+import heapq
+from collections import Counter
+from typing import Any
+
+from cachelane.core.cache import NOWHERE
+from cachelane.core.prompt import ONE_HOUR, Use
+from cachelane.planner.planning import Planner
+from cachelane.planner.protection import Protection
+from cachelane.planner.state import Plan
+
+TOP_BLOCKS = 20
+
+
+def _regions(plan: Plan) -> dict[str, int]:
+    """STABLE is the tools and system prompt, SEMI the earlier turns, and VOLATILE the newest one."""
+    prompt, layout = plan.prompt, plan.layout
+    earlier = prompt.before_newest_turn
+    stable = layout.tokens(-1 if prompt.head else NOWHERE)
+    semi = 0 if earlier is None else layout.tokens(earlier) - stable
+    sizes = {"STABLE": stable, "SEMI": semi, "VOLATILE": layout.total - stable - semi}
+    return {name: int(size * plan.conversation.scale) for name, size in sizes.items()}
+
+
+def _markers(plan: Plan) -> list[dict[str, Any]]:
+    return [
+        {
+            "at": plan.prompt.head[index].role if index < 0 else f"message {plan.prompt.blocks[index].message}",
+            "tokens": int(plan.layout.tokens(index) * plan.conversation.scale),
+            "ttl": "1h" if ttl == ONE_HOUR else "5m",
+            "by": "client" if plan.prompt.markers.get(index) == ttl else "cachelane",
+        }
+        for index, ttl in sorted(plan.markers.items())
+    ]
+
+
+def describe(planner: Planner, plan: Plan, predicted: dict[str, int]) -> dict[str, Any]:
+    prompt, conversation = plan.prompt, plan.conversation
+    protection, stubs = Protection(prompt, conversation.references, planner.config), not conversation.model.checks_prefix
+    pruned, may_prune = {use.id for use in plan.effect.pruned}, planner.may_prune(conversation, prompt, plan.traits)
+
+    def state(use: Use) -> str:
+        if use.id in pruned:
+            return "pruned"
+        reason = protection.lasting_reason(use, keeps_reminders=stubs) or protection.passing_reason(use)
+        return "kept: " + (reason or ("pruning would not pay yet" if may_prune else "pruning is off"))
+
+    def size(use: Use) -> int:
+        return prompt.blocks[use.call].tokens + prompt.blocks[use.result].tokens
+
+    def entry(use: Use) -> dict[str, Any]:
+        call, tokens = prompt.blocks[use.call], int(size(use) * conversation.scale)
+        shrunk = use.result in plan.effect.results and use.id not in pruned
+        return {"id": use.id, "tool": use.tool, "path": call.path, "tokens": tokens, "shrunk": shrunk, "state": state(use)}
+
+    return {
+        "regions": _regions(plan),
+        "markers": _markers(plan),
+        "decisions": plan.reasons,
+        "predicted": predicted,
+        "results": Counter(map(state, prompt.uses)),
+        "pruned_tokens": int((plan.layout.edits.removed[-1] - plan.effect.shrunk_tokens) * conversation.scale),
+        "shrunk_tokens": conversation.shrunk_tokens,
+        "top_blocks": [entry(use) for use in heapq.nlargest(TOP_BLOCKS, prompt.uses, key=size)],
+    }

@@ -1,0 +1,135 @@
+"""A conversation's frozen decisions, and their effect on a prompt.
+
+A decision holds a recipe, never text, and is applied as stored. So it gives the same bytes after a restart or an
+upgrade, whatever today's code would decide.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from hashlib import sha256
+from typing import Any
+
+from cachelane.core.cache import NO_EDITS, Edits
+from cachelane.core.prompt import BLOCK_TOKENS, Block, Prompt, Use, encode, fingerprint, text_tokens
+from cachelane.planner import shrinkers
+
+CLEAR, STUB, SHRINK, RULES = "clear", "stub", "shrink", "rules"
+CLEARED_TOKENS = BLOCK_TOKENS + 8
+TINY_RESULT_BYTES = 46  # the API neither clears nor counts a result this short
+
+
+def sha(text: str) -> str:
+    return sha256(encode(text)).hexdigest()
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    kind: str
+    use: str
+    source: str = ""  # SHA-256 of the text that the recipe applies to
+    stages: Any = ()  # lists of cuts, applied in turn
+    references: Any = ()  # cuts applied last, each only while its target is visible
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    """Which tools the API's edit skips, and whose inputs it empties too."""
+
+    excluded: tuple[str, ...] = ()
+    inputs: tuple[str, ...] = ()
+
+    def clears(self, prompt: Prompt, use: Use) -> bool:
+        if use.tool in self.excluded:
+            return False
+        result = prompt.blocks[use.result]
+        tiny = 0 < len(result.text) <= TINY_RESULT_BYTES >= len(encode(result.text)) and set(result.parts) == {"text"}
+        return use.tool in self.inputs or not tiny
+
+    def blocks(self, use: Use) -> tuple[int, ...]:
+        return (use.call, use.result) if use.tool in self.inputs else (use.result,)
+
+
+@dataclass(frozen=True, slots=True)
+class Frozen:
+    """Never changed in place: a plan carries the next one, which is adopted once it is stored."""
+
+    pruned: dict[str, Decision] = field(default_factory=dict)
+    shrunk: dict[str, Decision] = field(default_factory=dict)
+    rules: Rules = Rules()
+
+    def without(self, uses: set[str]) -> Frozen:
+        return replace(self, pruned={use: decision for use, decision in self.pruned.items() if use not in uses})
+
+    def rows(self) -> dict[tuple[str, str], Decision]:
+        rules = [Decision(RULES, "", stages=[self.rules.excluded, self.rules.inputs])] if self.pruned else []
+        return {(d.kind, d.use): d for d in (*rules, *self.pruned.values(), *self.shrunk.values())}
+
+    @staticmethod
+    def of(decisions: list[Decision]) -> Frozen:
+        rules = next((Rules(*map(tuple, d.stages)) for d in decisions if d.kind == RULES), Rules())
+        pruned = {d.use: d for d in decisions if d.kind in (CLEAR, STUB)}
+        return Frozen(pruned, {d.use: d for d in decisions if d.kind == SHRINK}, rules)
+
+
+NOTHING_FROZEN = Frozen()
+
+
+@dataclass(frozen=True, slots=True)
+class Effect:
+    """What frozen decisions do to one prompt."""
+
+    frozen: Frozen
+    edits: Edits = NO_EDITS
+    results: dict[int, str] = field(default_factory=dict)  # the new text of each rewritten result
+    pruned: tuple[Use, ...] = ()
+    cleared: int = 0  # how many of them the API is asked to clear
+    frontier: int = 0  # uses up to and including the last pruned one
+    shrunk_tokens: int = 0
+    tip: tuple[int, int] = (-1, 0)  # the last block that it rests on
+
+    def holds_for(self, prompt: Prompt, frozen: Frozen, uses_seen: int) -> bool:
+        return (
+            frozen is self.frozen
+            and prompt.extends(*self.tip)
+            and not any(use.id in frozen.pruned or use.id in frozen.shrunk for use in prompt.uses[uses_seen:])
+        )
+
+    def keep(self, prompt: Prompt, last: int, *, counts_all: bool) -> int:
+        """The `keep` that makes the API clear exactly up to the frontier, in a request that ends at block `last`."""
+        later = (use for use in prompt.uses[self.frontier :] if use.result <= last)
+        return sum(counts_all or self.frozen.rules.clears(prompt, use) for use in later)
+
+
+def _rewritten(block: Block, decision: Decision | None, pruned: dict[str, Decision]) -> str | None:
+    if not decision or decision.source != sha(block.text):
+        return None
+    cuts = [(start, end, note) for start, end, note, target, _ in decision.references if target not in pruned]
+    return shrinkers.apply_stages(block.text, [*decision.stages, cuts]) if cuts or decision.stages else None
+
+
+def effect_of(frozen: Frozen, prompt: Prompt, *, may_rewrite: bool) -> Effect:
+    if not frozen.pruned and not frozen.shrunk:
+        return Effect(frozen)
+    blocks, changes, results, pruned, shrunk_tokens = prompt.blocks, [], {}, [], 0
+    old = [use for use in prompt.uses if blocks[use.result].turn < prompt.turn]  # a rewind can make a pruned use newest
+    decided = {use.id: frozen.pruned[use.id] for use in old if use.id in frozen.pruned}
+    frontier = max((n + 1 for n, use in enumerate(old) if use.id in decided and decided[use.id].kind == CLEAR), default=0)
+    for use in old[:frontier]:
+        if frozen.rules.clears(prompt, use):
+            pruned.append(use)
+            changes += [(index, blocks[index].tokens - CLEARED_TOKENS, 1) for index in frozen.rules.blocks(use)]
+    cleared = len(pruned)
+    for number, use in enumerate(prompt.uses if may_rewrite and not cleared else ()):
+        block = blocks[use.result]
+        if (text := _rewritten(block, decided.get(use.id), decided)) is not None:
+            pruned.append(use)
+            frontier = number + 1
+        elif (text := _rewritten(block, frozen.shrunk.get(use.id), decided)) is not None:
+            shrunk_tokens += block.tokens - text_tokens(len(text))
+        else:
+            continue
+        results[use.result] = text
+        changes.append((use.result, block.tokens - text_tokens(len(text)), fingerprint(text)))
+    tip = prompt.last, blocks[-1].chain
+    return Effect(frozen, Edits(changes), results, tuple(pruned), cleared, frontier, shrunk_tokens, tip)

@@ -1,0 +1,44 @@
+"""Places cache markers: the client's own, and ours in the slots that it leaves free."""
+
+from __future__ import annotations
+
+from cachelane.core.cache import LOOKBACK, MAX_MARKERS, NOWHERE, Entry, Layout
+from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR, Prompt
+
+
+def injected(layout: Layout, least_tokens: float, *, tail: bool) -> dict[int, int]:
+    """Markers for a client that sets none: after the head, and at the end."""
+    prompt = layout.prompt
+    places = [prompt.markable(index) for index in ((-1, prompt.last) if tail else (-1,))]
+    return {index: FIVE_MINUTES for index in places if index is not None and layout.tokens(index) >= least_tokens}
+
+
+def _spare_slot(prompt: Prompt) -> int | None:
+    """A client's marker inside the head adds little while a later one ends the head."""
+    in_head = sorted(index for index in prompt.markers if index < 0)
+    return in_head[0] if len(in_head) > 1 and len(prompt.markers) < MAX_MARKERS else None
+
+
+def place(prompt: Prompt, base: dict[int, int], live: list[Entry], anchor: int | None, long_until: int) -> dict[int, int]:
+    """`base`, with markers that reach the cache, hold the anchor, and keep everything up to `long_until` for an hour."""
+    markers = dict(sorted(base.items())[-MAX_MARKERS:])
+    if not markers:
+        return markers
+    tail = max(markers)
+    live = [entry for entry in live if entry.block <= tail]
+    deepest = live[-1].block if live else NOWHERE
+    if markers[tail] == FIVE_MINUTES:  # an entry is renewed for an hour only under a 1-hour marker
+        long_until = max([long_until, *(entry.block for entry in live if entry.ttl == ONE_HOUR)])
+    wanted = [min(long_until, tail), NOWHERE if anchor is None else anchor]
+    # Counted in blocks, not positions: only Anthropic's own API is known to merge runs of tool blocks.
+    if not any(deepest <= index < deepest + LOOKBACK for index in (*markers, *wanted)):
+        wanted.insert(0, deepest)
+    for index in wanted:
+        if index == NOWHERE or index in markers or index > tail:
+            continue
+        if len(markers) == MAX_MARKERS and (spare := _spare_slot(prompt)) in markers:
+            del markers[spare]
+        if len(markers) < MAX_MARKERS:
+            markers[index] = markers[min(later for later in markers if later > index)]
+    long_until = max([long_until, *(index for index, ttl in markers.items() if ttl == ONE_HOUR)])
+    return {index: ONE_HOUR if index <= long_until else FIVE_MINUTES for index in markers}

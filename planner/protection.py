@@ -1,0 +1,77 @@
+"""What may never be pruned, and how likely the rest is to be needed again."""
+
+from __future__ import annotations
+
+import math
+
+from cachelane.core import EXPAND_TOOL
+from cachelane.core.config import Config
+from cachelane.core.prompt import Block, Prompt, Use
+from cachelane.planner import globs
+from cachelane.planner.references import WRITING_TOOLS, References
+
+# Skills, tool references, the user's answers, plans and sub-agents' reports.
+PROTECTED_TOOLS = (
+    *("Agent", "AgentOutputTool", "AskUserQuestion", "EnterPlanMode", "ExitPlanMode", "SendMessage"),
+    *("Skill", "SlashCommand", "Task", "TaskOutput", "ToolSearch", "Workflow"),
+)
+_USER_SPOKE = "the user said:"
+_INSTRUCTION_FILES = ["CLAUDE.md", "CLAUDE.local.md", "AGENTS.md", "SKILL.md", ".claude/plans"]
+_PROSE = ".md", ".txt", ".html", ".rst"
+EXPANDED_PATIENCE = 5  # an expanded result must be idle this many times longer than others
+
+# The chance that a fresh block of 1,000 tokens is needed again after it is pruned. Code that the model wrote or read
+# gets edited; logs and prose seldom are. The chance fades as the file goes untouched.
+WRITTEN_RISK, READ_RISK, OTHER_RISK, PROSE_FACTOR = 0.15, 0.09, 0.02, 0.25
+FADING_TURNS, SATURATING_TOKENS = 35, 4000
+
+NEWEST, IN_USE = "newest turn", "in use"
+
+
+class Protection:
+    def __init__(self, prompt: Prompt, references: References, config: Config) -> None:
+        self._prompt, self._references, self._config = prompt, references, config
+        self._reminders = set(references.reminders.values())
+        self._patience = config["pruner.k"]
+
+    def chosen_by_user(self, call: Block) -> str:
+        for key, reason in ("classification.exclude", "excluded"), ("classification.pin", "pinned"):
+            if globs.matches(self._config[key], call.path, call.command):
+                return reason
+        return ""
+
+    def lasting_reason(self, use: Use, *, keeps_reminders: bool) -> str:
+        """Why this result is never pruned, if so. A stub can keep a reminder; the API's edit cannot."""
+        call, result = self._prompt.blocks[use.call], self._prompt.blocks[use.result]
+        if use.tool in PROTECTED_TOOLS or "tool_reference" in result.parts:
+            return "protected tool"
+        if _USER_SPOKE in result.text[:500]:
+            return "the user's answer"
+        if call.path.endswith(".md") and globs.matches(_INSTRUCTION_FILES, call.path):
+            return "instructions or a plan"
+        if use.id in self._reminders and not keeps_reminders:
+            return "holds a reminder"
+        return self.chosen_by_user(call)
+
+    def idle_turns(self, use: Use) -> int:
+        return self._prompt.turn - self._references.used.get(use.id, self._prompt.blocks[use.call].turn)
+
+    def passing_reason(self, use: Use) -> str:
+        """Why this result is not eligible yet, if so."""
+        if self._prompt.blocks[use.result].turn == self._prompt.turn:
+            return NEWEST
+        patience = self._patience * (EXPANDED_PATIENCE if use.tool == EXPAND_TOOL else 1)
+        return IN_USE if self.idle_turns(use) < patience else ""
+
+    def risk(self, use: Use, index: int) -> float:
+        """The expected number of refetches if the block at `index`, of this use, is pruned."""
+        call = self._prompt.blocks[use.call]
+        if use.tool in WRITING_TOOLS:
+            chance = WRITTEN_RISK if index == use.call else OTHER_RISK
+        else:
+            chance = READ_RISK if use.tool in ("Read", EXPAND_TOOL) else OTHER_RISK
+        if call.path.endswith(_PROSE):
+            chance *= PROSE_FACTOR
+        idle = self._prompt.turn - max(call.turn, self._references.touched.get(call.path, 0))
+        size = min(self._prompt.blocks[index].tokens, SATURATING_TOKENS)
+        return chance * math.sqrt(size / 1000) * math.exp(-idle / FADING_TURNS)

@@ -1,0 +1,124 @@
+"""Follows a conversation to learn when each tool result was last used.
+
+A reply uses a result when it names its file, quotes one of its lines in an edit, or uses two of its names. Only the
+newest result that holds the thing gets the credit: older copies add nothing to it.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+
+from cachelane.core import OWN_TOOL_PREFIX
+from cachelane.core.cache import NO_EDITS, Edits
+from cachelane.core.prompt import CHARS_PER_TOKEN, Block, Prompt, encode
+from cachelane.planner.shrinkers import removed_by_hook
+
+WRITING_TOOLS = "Edit", "MultiEdit", "NotebookEdit", "Write"
+REMINDER = re.compile(r"<system-reminder>(?!Warning: )(?:.*?</system-reminder>|.*)", re.DOTALL)
+SHORTEST_LINE, LINES_TRACED = 20, 6
+_UNCHANGED = re.compile(r"unchanged since (?:your |the )?last read", re.IGNORECASE)
+_NAME_BYTES = bytes(byte if chr(byte).isalnum() and byte < 128 or byte == ord("_") else 32 for byte in range(256))
+_NAME = re.compile(rb"_|[a-z][A-Z]")
+_FILE_NAME = re.compile(r"(?<![\w-])[\w-]{1,80}\.\w{1,8}\b")
+
+
+def words(text: str) -> list[bytes]:
+    return [word for word in set(encode(text).translate(_NAME_BYTES).split()) if len(word) >= 8]
+
+
+def names(candidates: list[bytes]) -> list[bytes]:
+    """The words that read as identifiers, not prose."""
+    return list(filter(_NAME.search, candidates))
+
+
+def quoted_lines(call: Block) -> list[str]:
+    return [line for line in map(str.strip, call.quoted.split("\n")) if len(line) >= SHORTEST_LINE][:LINES_TRACED]
+
+
+def _file_name(path: str) -> str:
+    return path.replace("\\", "/").rpartition("/")[2]
+
+
+class References:
+    def __init__(self) -> None:
+        self.tip = -1, 0
+        self.used: dict[str, int] = {}  # tool-use id to the turn of its last use
+        self.touched: dict[str, int] = {}  # path to the turn of the last call on it
+        self.holders: dict[bytes, str] = {}  # word to the newest use that holds it
+        self.copies: dict[str, list[Block]] = {}  # path to the blocks that hold its text, oldest first
+        self.reminders: dict[str, str] = {}  # each reminder inside a result, to the newest use that holds it
+        self.relied_on: tuple[int, set[str]] = 0, set()  # reads that the client said still hold, and in which turn
+        self.unaided = NO_EDITS  # turns this prompt into the one that plain Claude Code would have sent
+        self.hook_tokens = 0
+        self._by_file_name: dict[str, str] = {}
+        self._calls: dict[str, Block] = {}
+        self._unaided: list[tuple[int, int, int]] = []
+
+    def unread_tokens(self, prompt: Prompt) -> int:
+        read = self.tip[0] >= 0 and prompt.extends(*self.tip)
+        return prompt.blocks[-1].upto - (prompt.blocks[self.tip[0]].upto if read else 0)
+
+    def follow(self, prompt: Prompt) -> References:
+        """This index brought up to date, or a new one if the history was rewound or edited."""
+        if not prompt.extends(*self.tip):
+            return References().follow(prompt)
+        known = len(self._unaided)
+        for index in range(self.tip[0] + 1, len(prompt.blocks)):
+            block = prompt.blocks[index]
+            if block.kind == "tool_result":
+                self._read_result(index, block)
+            elif block.role == "assistant" and block.text:
+                self._read_reply(index, block)
+        if len(self._unaided) > known:
+            self.unaided = Edits(self._unaided)
+        self.tip = prompt.last, prompt.blocks[-1].chain
+        return self
+
+    def _read_reply(self, index: int, block: Block) -> None:
+        said = words(block.text)
+        credited = [use for use, count in Counter(map(self.holders.get, names(said))).items() if use and count > 1]
+        if block.quoted:
+            for line in quoted_lines(block):
+                credited += [next((c.ref for c in reversed(self.copies.get(block.path, ())) if line in c.text), "")]
+        if block.path:
+            self.touched[block.path] = block.turn
+            if not block.quoted and block.path in self.copies and block.tool not in ("Read", "Write"):
+                credited.append(self.copies[block.path][-1].ref)
+        elif self._by_file_name:
+            credited += filter(None, map(self._by_file_name.get, _FILE_NAME.findall(block.text)))
+        for use in credited:
+            self.used[use] = block.turn
+        if block.kind == "tool_use":
+            self._calls[block.ref] = block
+            if block.tool in WRITING_TOOLS:
+                self._hold(block, block, said)
+            elif block.tool.startswith(OWN_TOOL_PREFIX):
+                self._unaided.append((index, block.tokens, 0))
+
+    def _hold(self, call: Block, block: Block, held: list[bytes]) -> None:
+        self.holders.update(dict.fromkeys(held, block.ref))
+        if call.path:
+            self.copies.setdefault(call.path, []).append(block)
+            self._by_file_name[_file_name(call.path)] = block.ref
+
+    def _read_result(self, index: int, block: Block) -> None:
+        call = self._calls.pop(block.ref, None)
+        if not call:
+            return
+        if call.tool == "Read" and len(block.text) < 1000 and _UNCHANGED.search(block.text):
+            self._rely_on_earlier_reads(call)
+            return
+        self._hold(call, block, words(block.text))
+        if "<system-reminder>" in block.text:
+            self.reminders.update(dict.fromkeys(REMINDER.findall(block.text), block.ref))
+        if call.tool.startswith(OWN_TOOL_PREFIX):
+            self._unaided.append((index, block.tokens, 0))
+        elif call.command and (tokens := removed_by_hook(block.text) // CHARS_PER_TOKEN):
+            self._unaided.append((index, -tokens, 0))
+            self.hook_tokens += tokens
+
+    def _rely_on_earlier_reads(self, call: Block) -> None:
+        reads = {copy.ref for copy in self.copies.get(call.path, ())}
+        self.relied_on = call.turn, reads | (self.relied_on[1] if self.relied_on[0] == call.turn else set())
+        self.used.update(dict.fromkeys(reads, call.turn))

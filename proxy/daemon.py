@@ -1,0 +1,245 @@
+"""The proxy process: one per home by a lock, its control endpoints, and when it ends."""
+
+from __future__ import annotations
+
+import asyncio
+import hmac
+import json
+import math
+import os
+import secrets
+import signal
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from cachelane.core import VERSION, CacheLaneError, files, paths
+from cachelane.core import config as configs
+from cachelane.planner.habits import DELEGATE, USER
+from cachelane.proxy import client, logs, wire
+from cachelane.proxy.clock import Clock
+from cachelane.proxy.logs import log
+from cachelane.proxy.server import Exchange, Server
+from cachelane.proxy.service import Service
+from cachelane.reports import originals
+
+# How long a client counts as present after it was last heard from.
+WINDOW_SECONDS = 30  # its MCP server calls every few seconds
+SESSION_SECONDS = 12 * 3600  # no MCP server speaks for it, so only its session-end hook says that it left
+GRACE_SECONDS = 20
+DRAIN_SECONDS = 3700
+
+
+class AlreadyRunning(CacheLaneError):
+    pass
+
+
+class Daemon:
+    def __init__(self, service: Service, *, detached: bool) -> None:
+        self._service, self._detached = service, detached
+        self._server = Server(self._handle)
+        self._stopping = asyncio.Event()
+        self._present: dict[str, float] = {}  # session id to a monotonic deadline
+        self._needed_at = time.monotonic()
+        self._lock: int | None = None
+        self._token, self._port = "", 0
+        self._unusable: set[tuple[str, int]] = set()
+
+    def _claim(self) -> None:
+        paths.make_home()
+        os.chmod(paths.home(), 0o700)
+        self._lock = files.lock(paths.own(paths.DAEMON_LOCK), wait=0.3)  # others take it for an instant, to look
+        if self._lock is None:
+            raise AlreadyRunning("CacheLane is already running; it is left alone.")
+        files.remove(paths.own(paths.DAEMON_PORT))
+        logs.start()
+        stored = (files.read_bytes(paths.own(paths.TOKEN)) or b"").decode()
+        self._token = self._token or stored or secrets.token_hex(16)
+        if stored != self._token:
+            files.write_atomic(paths.own(paths.TOKEN), self._token.encode())
+
+    def _announce(self) -> None:
+        with suppress(OSError):  # a full disk must not stop the relay
+            files.write_atomic(paths.own(paths.DAEMON_PORT), b"%d" % self._port)
+
+    def _release(self) -> None:
+        if self._lock is not None:
+            files.remove(paths.own(paths.DAEMON_PORT))
+            os.close(self._lock)
+            self._lock = None
+
+    def _stop(self) -> None:
+        """Frees the port and the lock at once, so that a successor can start while replies finish here."""
+        self._server.stop_listening()
+        self._release()
+        self._stopping.set()
+
+    def _on_signal(self) -> None:
+        if self._stopping.is_set():
+            sys.exit(1)
+        self._stop()
+
+    async def run(self, on_ready: Callable[[str], object]) -> None:
+        service, loop = self._service, asyncio.get_running_loop()
+        self._claim()
+        await service.start()
+        try:
+            self._port = await self._server.listen(service.config["proxy.host"], service.config["proxy.port"])
+        except OSError as error:
+            message = f"cannot listen on {service.config.base_url}: {os.strerror(error.errno or 0)}"
+            log.error("%s", message)
+            raise CacheLaneError(f"{message}. Free the port, or run `cachelane config set proxy.port PORT`.") from error
+        self._announce()
+        for number in signal.SIGINT, signal.SIGTERM:
+            if sys.platform == "win32":
+                signal.signal(number, lambda *_: loop.call_soon_threadsafe(self._on_signal))
+            else:
+                loop.add_signal_handler(number, self._on_signal)
+        log.info("version %s listening on %s", VERSION, service.config.base_url)
+        on_ready(f"CacheLane {VERSION} is listening on {service.config.base_url}, for {service.config.upstream}")
+        await self._tick_until_stopped()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._server.drained(), DRAIN_SECONDS)
+        await service.close()
+
+    async def _tick_until_stopped(self) -> None:
+        service, chores = self._service, None
+        stopping = asyncio.ensure_future(self._stopping.wait())
+        while not (await asyncio.wait([stopping], timeout=1))[0]:
+            service.refresh()
+            self._server.spawn(service.send_due_pings())
+            if not chores or chores.done():
+                chores = self._server.spawn(self._chores())
+
+    async def _chores(self) -> None:
+        await self._service.tidy()
+        await self._follow_address()
+        now = time.monotonic()
+        self._present = {session: until for session, until in self._present.items() if until > now}
+        if self._present:
+            self._needed_at = now
+        elif self._detached and now - self._needed_at > GRACE_SECONDS:
+            log.info("no client is left")
+            self._stop()
+
+    async def _follow_address(self) -> None:
+        """The old address stays open, for the windows that still use it."""
+        address = self._service.config["proxy.host"], self._service.config["proxy.port"]
+        if address in self._server.listeners or address in self._unusable or self._server.draining:
+            return
+        try:
+            self._port = await self._server.listen(*address)
+            self._announce()
+        except OSError:
+            self._unusable.add(address)
+            log.error("cannot listen on %s", self._service.config.base_url)
+
+    def _heard_from(self, session: str, seconds: float) -> None:
+        self._present[session] = time.monotonic() + seconds
+
+    async def _handle(self, exchange: Exchange) -> None:
+        if not exchange.target.startswith(client.CONTROL.encode()):
+            if self._detached and exchange.method == b"POST":
+                self._heard_from(wire.label_of(exchange)[0], SESSION_SECONDS)
+            await self._service.relay(exchange)
+            return
+        name = exchange.target.decode("latin-1").removeprefix(client.CONTROL)
+        if name != "hello" and not hmac.compare_digest(exchange.named.get(b"x-cachelane-token", b""), self._token.encode()):
+            exchange.refuse(401, "control requests need the token")
+            return
+        try:
+            payload = json.loads(exchange.body or b"{}")
+            if name == "hello":
+                exchange.answer(200, self._hello(str(payload["challenge"]), exchange.port))
+            else:
+                exchange.answer(200, await getattr(self, f"on_{name}")(**payload))
+        except (ValueError, TypeError, KeyError, AttributeError):
+            exchange.refuse(400, "no such control request")
+
+    def _hello(self, challenge: str, port: int) -> dict[str, Any]:
+        service = self._service
+        if not service.storage.enabled and not self._server.draining and os.path.exists(paths.own(paths.CONFIG)):
+            self._claim()  # installed again, after a purge
+            self._announce()
+            service.storage.enabled, service.relay_only_until = True, 0
+        return {"proof": client.proof(self._token, challenge, port), "version": VERSION, "detached": self._detached}
+
+    async def on_status(self) -> dict[str, Any]:
+        service = self._service
+        service.refresh()
+        await self._follow_address()
+        if not service.storage.problem:
+            await service.storage.retry()  # whoever asks may read the database next
+        return {
+            "version": VERSION,
+            "pid": os.getpid(),
+            "port": self._port,
+            "upstream": service.config.upstream,
+            "conversations": len(service.traffic.lanes.held),
+            "config_problem": service.config_problem,
+            "database_problem": service.storage.problem,
+        }
+
+    async def on_session(self, session: str, *, cold: bool = False, delegating: bool = False) -> None:
+        self._heard_from(session, SESSION_SECONDS)
+        thread = self._service.traffic.lanes.lane(session, "", self._service.clock.now()).thread
+        thread.known_cold |= cold
+        if delegating and thread.waiting == USER:
+            thread.waiting = DELEGATE
+
+    async def on_session_end(self, session: str) -> None:
+        self._present.pop(session, None)
+        self._needed_at = time.monotonic()
+        self._service.traffic.lanes.end_session(session, self._service.clock.now())
+
+    async def on_window(self, session: str) -> None:
+        self._heard_from(session, WINDOW_SECONDS)
+
+    async def on_expand(self, call: str, session: str, query: str) -> dict[str, Any]:
+        """Finds the caller by the id of its call. Its session id goes stale after /clear, so that is a last resort."""
+        lanes = self._service.traffic.lanes
+        found = [lane for lane in lanes.held.values() if lane.reply and call in lane.reply.calls]
+        for lane in found if call else [lane for lane in lanes.of_session(session) if not lane.thread.agent]:
+            if lane.request and (plan := lane.thread.plan):
+                changed = {use.id for use in plan.effect.pruned} | plan.effect.frozen.shrunk.keys()
+                return {"result": originals.expand(plan.prompt.history, lane.request.raw_block, changed, query)}
+        return {}
+
+    async def on_relay_only(self, seconds: float) -> None:
+        self._service.relay_only_until = self._service.clock.now() + seconds
+
+    async def on_forget_lessons(self) -> None:
+        for lessons in self._service.traffic.lanes.lessons.values():
+            lessons.stood_down.clear()
+            lessons.misses.clear()
+
+    async def on_uninstall(self, *, purge: bool) -> bool:
+        """Keeps relaying for the windows that are open, and says whether there are any."""
+        self._service.relay_only_until = math.inf
+        if purge:
+            await self._service.storage.close()
+            logs.stop()
+            self._release()
+        needed = any(until > time.monotonic() for until in self._present.values())
+        if self._detached and not needed:
+            self._stop()
+        return needed
+
+    async def on_stop(self) -> None:
+        self._stop()
+
+
+def run(overrides: dict[str, Any], *, detached: bool, on_ready: Callable[[str], object]) -> None:
+    try:
+        config = configs.load_or_last_good()
+    except CacheLaneError as error:
+        if "proxy.upstream_host" not in overrides:
+            raise  # guessing could send a gateway's traffic to Anthropic
+        config = configs.Config(problem=str(error))
+    if config.stored and not config.problem:
+        with suppress(OSError):
+            configs.keep_as_last_good(config)
+    sys.setswitchinterval(0.001)  # how long a thread that reads a large request can hold up a stream
+    asyncio.run(Daemon(Service(config, overrides, Clock()), detached=detached).run(on_ready))
