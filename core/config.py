@@ -86,11 +86,7 @@ class Config:
         return self.values[key]
 
     def changed(self, changes: dict[str, Any]) -> Config:
-        stored = dict(self.stored)
-        for key, value in changes.items():
-            section, name = key.split(".")
-            stored[section] = stored.get(section, {}) | {name: value}
-        return Config(stored)
+        return with_changes(self.stored, changes)
 
     @property
     def base_url(self) -> str:
@@ -106,6 +102,14 @@ class Config:
     def shrinkers(self) -> list[str]:
         enabled = self["compression.enabled"] and not self["proxy.relay_only"]
         return [name for name in SHRINKERS if enabled and self[f"compression.{name}"]]
+
+
+def with_changes(stored: dict[str, Any], changes: dict[str, Any]) -> Config:
+    stored = dict(stored)
+    for key, value in changes.items():
+        section, name = key.split(".")
+        stored[section] = (stored[section] if isinstance(stored.get(section), dict) else {}) | {name: value}
+    return Config(stored)
 
 
 def upstream_settings(url: str) -> dict[str, Any]:

@@ -13,6 +13,10 @@ DAEMON_PORT = "daemon.port"
 START_LOCK = "start.lock"
 RECORDER_LOCK = "recorder.lock"
 DATABASE_LOCK = "database.lock"
+OWN_FILES = (
+    *(CONFIG, LAST_GOOD_CONFIG, LOG, TOKEN),
+    *(DAEMON_LOCK, DAEMON_PORT, START_LOCK, RECORDER_LOCK, DATABASE_LOCK),
+)
 
 
 def home() -> str:

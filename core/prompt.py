@@ -34,6 +34,7 @@ class Block:
     command: str = ""
     quoted: str = ""  # what an edit expects to find in the file
     parts: tuple[str, ...] = ()  # the types of a result's content blocks
+    names: list[bytes] | None = None  # the identifiers in a reply, once they have been looked for
     # Set when the block joins a section:
     chain: int = 0  # hash of the section up to here
     upto: int = 0  # tokens of the section up to here

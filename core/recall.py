@@ -62,3 +62,8 @@ def change_frozen(db: Connection, conversation: int, gone: Iterable[tuple[str, s
 def session_costs(db: Connection, session: str) -> list[tuple[str, float, float]]:
     query = "SELECT model, sum(cost_units), sum(baseline_units) FROM totals WHERE session = ? GROUP BY model"
     return [tuple(row) for row in db.execute(query, (session,))]
+
+
+def frozen_among(db: Connection, uses: list[str]) -> set[str]:
+    query = "SELECT tool_use FROM frozen WHERE tool_use IN (SELECT value FROM json_each(?))"
+    return {row[0] for row in db.execute(query, (json.dumps(uses),))}

@@ -46,6 +46,12 @@ def _targets(planner: Planner, plan: Plan, live: list[Entry]) -> list[Entry]:
     ]
 
 
+def soonest(planner: Planner) -> float:
+    """No pause shorter than this is ever pinged."""
+    static = planner.config["keepalive.policy"] == "static"
+    return float(planner.config["keepalive.idle_threshold_seconds"] if static else FIVE_MINUTES - LEAD[FIVE_MINUTES])
+
+
 def due(planner: Planner, thread: Thread) -> float:
     """When to call `decide` next; infinity for never."""
     plan = thread.plan

@@ -38,7 +38,7 @@ def _explain_rewrite(thread: Thread, plan: Plan, record: Turn) -> None:
         record.cause = turn.EDITED_HISTORY
     elif plan.batch and plan.batch.warm:
         record.cause = turn.PRUNE
-    elif conversation.last_at and (plan.lookup.hit < 0 or prompt.blocks[plan.lookup.hit].turn < prompt.turn - 1):
+    elif conversation.last_at and not plan.is_warm:
         if plan.at - conversation.last_at > FIVE_MINUTES:
             record.cause = turn.IDLE_EXPIRY
         elif plan.reasons:
@@ -87,9 +87,8 @@ def ended(habits: Habits, thread: Thread, now: float) -> None:
 
 
 def _fell_short(plan: Plan, usage: Usage) -> bool:
-    hit, prompt = plan.lookup.hit, plan.prompt
     # The last request's size is known exactly. Any other prefix is an estimate.
-    share = 0.9 if hit >= 0 and prompt.blocks[hit].turn >= prompt.turn - 1 else 0.6
+    share = 0.9 if plan.is_warm else 0.6
     return usage.cache_read < share * plan.predicted.cache_read - plan.conversation.model.min_prefix
 
 

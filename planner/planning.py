@@ -147,13 +147,9 @@ class Planner:
 
     def _pruned(self, plan: Plan, protection: Protection) -> Plan:
         conversation, prompt = plan.conversation, plan.prompt
-        if not self.may_prune(conversation, prompt, plan.traits):
+        if not self.is_time_to_look(plan) or not self.may_prune(conversation, prompt, plan.traits):
             return plan
-        hit = plan.lookup.hit
-        warm = hit >= 0 and prompt.blocks[hit].turn >= prompt.turn - 1
-        if warm and (prompt.turn % WARM_PRUNE_EVERY or not conversation.lessons.allows(lessons.WARM_PRUNING)):
-            return plan
-        batch = self.choose(plan, protection)
+        batch = self.pruner(plan, protection).best(plan.live, self.terms(plan))
         if not batch:
             return plan
         moment = "the reads saved should repay the rewrite" if batch.warm else "the prefix is being written anyway"
@@ -162,8 +158,10 @@ class Planner:
         pruned.batch = batch
         return pruned if self.accepts(pruned, plan, batch) else plan
 
-    def choose(self, plan: Plan, protection: Protection) -> Batch | None:
-        return self.pruner(plan, protection).best(plan.live, self.terms(plan))
+    def is_time_to_look(self, plan: Plan) -> bool:
+        if not plan.is_warm:
+            return True
+        return not plan.prompt.turn % WARM_PRUNE_EVERY and plan.conversation.lessons.allows(lessons.WARM_PRUNING)
 
     def accepts(self, pruned: Plan, plan: Plan, batch: Batch) -> bool:
         """Checks a batch against the markers that it really gets, and against the session's cap."""

@@ -28,6 +28,7 @@ class Terms(NamedTuple):
     hold_if_cold: float  # what carrying a token from here on will cost
     hold_if_warm: float  # the same until the next cold start, when it could be pruned for free
     refetch: float
+    smallest: int = SMALLEST_BATCH
 
 
 @dataclass(slots=True)
@@ -131,7 +132,7 @@ class Pruner:
         batches = [self._best_frontier(rules, candidates, live, terms) for rules, candidates in self._frontiers]
         if self._stubs:
             batches += [self._best_stubs(after, live, terms) for after in {-1, *(max(-1, e.block) for e in live)}]
-        worthwhile = [batch for batch in batches if batch.gain > 0 and batch.freed >= SMALLEST_BATCH]
+        worthwhile = [batch for batch in batches if batch.gain > 0 and batch.freed >= terms.smallest]
         return max(worthwhile, key=lambda batch: batch.gain, default=None)
 
 

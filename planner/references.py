@@ -27,9 +27,11 @@ def words(text: str) -> list[bytes]:
     return [word for word in set(encode(text).translate(_NAME_BYTES).split()) if len(word) >= 8]
 
 
-def names(candidates: list[bytes]) -> list[bytes]:
+def names_in(block: Block) -> list[bytes]:
     """The words that read as identifiers, not prose."""
-    return list(filter(_NAME.search, candidates))
+    if block.names is None:
+        block.names = list(filter(_NAME.search, words(block.text)))
+    return block.names
 
 
 def quoted_lines(call: Block) -> list[str]:
@@ -75,12 +77,14 @@ class References:
         self.tip = prompt.last, prompt.blocks[-1].chain
         return self
 
+    def holder_of(self, path: str, line: str) -> str:
+        return next((copy.ref for copy in reversed(self.copies.get(path, ())) if line in copy.text), "")
+
     def _read_reply(self, index: int, block: Block) -> None:
-        said = words(block.text)
-        credited = [use for use, count in Counter(map(self.holders.get, names(said))).items() if use and count > 1]
+        said = names_in(block)
+        credited = [use for use, count in Counter(map(self.holders.get, said)).items() if use and count > 1]
         if block.quoted:
-            for line in quoted_lines(block):
-                credited += [next((c.ref for c in reversed(self.copies.get(block.path, ())) if line in c.text), "")]
+            credited += [self.holder_of(block.path, line) for line in quoted_lines(block)]
         if block.path:
             self.touched[block.path] = block.turn
             if not block.quoted and block.path in self.copies and block.tool not in ("Read", "Write"):

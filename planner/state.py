@@ -111,6 +111,12 @@ class Plan:
         return usage if self.last == self.prompt.last else usage._replace(input=0)
 
     @property
+    def is_warm(self) -> bool:
+        """Whether the whole of the last request is expected to be read."""
+        hit = self.lookup.hit
+        return hit >= 0 and self.prompt.blocks[hit].turn >= self.prompt.turn - 1
+
+    @property
     def cost(self) -> float:
         return self.conversation.model.rates.of_prompt(self.predicted)
 

@@ -47,7 +47,7 @@ def _release(version: object) -> list[int]:
 
 class Daemon:
     def __init__(self, config: Config) -> None:
-        self._config, self._token = config, ""
+        self.config, self._token = config, ""
         self.hello: dict[str, Any] = {}
 
     def _port_in_use(self) -> int | None:
@@ -72,7 +72,7 @@ class Daemon:
         return json.loads(received[start:])
 
     def _ask(self, port: int, name: str, payload: object, timeout: float) -> tuple[str, Any]:
-        host = self._config["proxy.host"]
+        host = self.config["proxy.host"]
         link = _socket.socket(_socket.AF_INET6 if ":" in host else _socket.AF_INET)
         try:
             link.settimeout(timeout)
@@ -96,7 +96,7 @@ class Daemon:
 
     def ask(self, name: str = "", payload: object = None, timeout: float = 2) -> tuple[str, Any]:
         """Who is listening, and the answer if it is our daemon. Nothing but a random challenge goes to anyone else."""
-        state, answer = self._ask(self._config["proxy.port"], name, payload or {}, timeout)
+        state, answer = self._ask(self.config["proxy.port"], name, payload or {}, timeout)
         if state == ABSENT and (port := self._port_in_use()):
             return self._ask(port, name, payload or {}, timeout)
         return state, answer
@@ -104,7 +104,7 @@ class Daemon:
     def ensure(self, name: str = "", payload: object = None) -> str:
         """Asks, after starting the daemon or replacing an older one if the config allows."""
         state, _ = self.ask(name, payload)
-        if not self._config["features.auto_proxy"]:
+        if not self.config["features.auto_proxy"]:
             return state
         if state == OURS and self.hello["detached"] and _release(self.hello["version"]) < _release(VERSION):
             self.ask("stop")

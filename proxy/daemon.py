@@ -20,6 +20,7 @@ from cachelane.core import config as configs
 from cachelane.planner.habits import DELEGATE, USER
 from cachelane.proxy import client, logs, wire
 from cachelane.proxy.clock import Clock
+from cachelane.proxy.lanes import Lane
 from cachelane.proxy.logs import log
 from cachelane.proxy.server import Exchange, Server
 from cachelane.proxy.service import Service
@@ -197,15 +198,24 @@ class Daemon:
     async def on_window(self, session: str) -> None:
         self._heard_from(session, WINDOW_SECONDS)
 
-    async def on_expand(self, call: str, session: str, query: str) -> dict[str, Any]:
-        """Finds the caller by the id of its call. Its session id goes stale after /clear, so that is a last resort."""
-        lanes = self._service.traffic.lanes
-        found = [lane for lane in lanes.held.values() if lane.reply and call in lane.reply.calls]
-        for lane in found if call else [lane for lane in lanes.of_session(session) if not lane.thread.agent]:
+    async def on_window_closed(self, session: str) -> None:
+        """The MCP server also ends when it is switched off, so a session whose hooks still run comes back."""
+        self._present.pop(session, None)
+
+    def _callers(self, call: str) -> list[Lane]:
+        return [lane for lane in self._service.traffic.lanes.held.values() if lane.reply and call in lane.reply.calls]
+
+    async def on_caller(self, call: str) -> str:
+        return next((lane.thread.session for lane in self._callers(call)), "")
+
+    async def on_expand(self, call: str, session: str, query: str) -> dict[str, Any] | None:
+        """Finds the caller by the id of its call. A session id goes stale after /clear, so it is a last resort."""
+        main = [lane for lane in self._service.traffic.lanes.of_session(session) if not lane.thread.agent]
+        for lane in self._callers(call) if call else main:
             if lane.request and (plan := lane.thread.plan):
                 changed = {use.id for use in plan.effect.pruned} | plan.effect.frozen.shrunk.keys()
-                return {"result": originals.expand(plan.prompt.history, lane.request.raw_block, changed, query)}
-        return {}
+                return originals.expand(plan.prompt.history, lane.request.raw_block, changed, query)
+        return None
 
     async def on_relay_only(self, seconds: float) -> None:
         self._service.relay_only_until = self._service.clock.now() + seconds

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 DAY = 86400
-_TOKENS = "input", "cache_read", "cache_write_5m", "cache_write_1h", "output"
+TOKENS = "input", "cache_read", "cache_write_5m", "cache_write_1h", "output"
 
 
 class Scope:
@@ -80,7 +80,7 @@ def summary(db: Connection, scope: Scope) -> dict[str, Any]:
     sums = _sums(db, scope)
     requests = sums["turns"] + sums["side_requests"]
     priced = not sums["unpriced"] or sums["unpriced"] < requests + sums["pings"]
-    prompt = sum(sums[name] for name in _TOKENS[:4]) - sums["ping_reads"]
+    prompt = sum(sums[name] for name in TOKENS[:4]) - sums["ping_reads"]
     on_a_plan = f"SELECT 1 FROM sessions WHERE subscription AND last_at >= :since AND {scope.where('id')} LIMIT 1"
     return {
         "scope": scope.name,
@@ -89,7 +89,7 @@ def summary(db: Connection, scope: Scope) -> dict[str, Any]:
         "turns": int(sums["turns"]),
         "side_requests": int(sums["side_requests"]),
         "proxied_requests": int(sums["proxied"]),
-        "tokens": {name: int(sums[name]) for name in _TOKENS},
+        "tokens": {name: int(sums[name]) for name in TOKENS},
         "cache_hit_ratio": _ratio(sums["cache_read"] - sums["ping_reads"], prompt),
         "effective_cost_units": round(sums["cost_units"], 1),
         "baseline_cost_units": round(sums["baseline_units"], 1),

@@ -1,0 +1,5 @@
+import sys
+
+from cachelane.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,131 @@
+"""Commands that read what was recorded."""
+
+from __future__ import annotations
+
+import os
+from argparse import Namespace
+from sqlite3 import Connection
+
+from cachelane.cli import terminal
+from cachelane.core import database, files, paths
+from cachelane.reports import explain, stats, words
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any, TypeVar
+
+    T = TypeVar("T")
+
+
+def read(query: Callable[[Connection], T]) -> T:
+    files.is_free(paths.own(paths.RECORDER_LOCK), wait=3)  # a hook may still be recording the last turn
+    return database.read(query)
+
+
+def _scope(db: Connection, options: Namespace) -> stats.Scope:
+    return stats.resolve(db, getattr(options, "scope", "session"), options.session_id, os.getcwd(), getattr(options, "since", 0))
+
+
+def print_summary(summary: dict[str, Any]) -> None:
+    if not summary["turns"] and not summary["side_requests"] and not summary["fallbacks"]:
+        elsewhere = "" if summary["scope"] == "all" else " for this project; `cachelane stats --scope all` covers every one"
+        terminal.say(f"Nothing is recorded yet{elsewhere}.")
+        return
+    terminal.say({"session": f"Session {summary['session_id']}", "workspace": summary["workspace"]}.get(summary["scope"], "All sessions"))
+    terminal.table(words.summary_rows(summary))
+    if not summary["proxied_requests"]:
+        terminal.say("", "These turns were recorded by the hooks, and did not go through the proxy.")
+
+
+def show_stats(options: Namespace) -> None:
+    summary = read(lambda db: stats.summary(db, _scope(db, options)))
+    (terminal.show_json if options.json else print_summary)(summary)
+
+
+SESSION_HEADER = "Session", "Last turn", "Turns", "Hits", "Paid", "Saved", "Project"
+
+
+def session_row(session: dict[str, Any]) -> list[str]:
+    figures = [words.percent(session["cache_hit_ratio"]), words.dollars(session["paid_usd"]), words.dollars(session["saved_usd"])]
+    project = (session["workspace"] or "") + " (API-equivalent)" * session["api_equivalent"]
+    return [session["session_id"][:13], words.moment(session["last_at"]), f"{session['turns']:,}", *figures, project]
+
+
+def show_sessions(options: Namespace) -> None:
+    sessions = read(lambda db: stats.sessions(db, stats.Scope(), options.limit))
+    if options.json:
+        terminal.show_json(sessions)
+    else:
+        terminal.say(*terminal.table_lines(map(session_row, sessions), SESSION_HEADER) if sessions else ["No session is recorded yet."])
+
+
+def _print_plan(turn: dict[str, Any]) -> None:
+    terminal.table(((name, f"{tokens:,}") for name, tokens in turn["regions"].items()), ("Region", "Tokens"))
+    markers = ((marker["at"], f"{marker['tokens']:,}", marker["ttl"], marker["by"]) for marker in turn["markers"])
+    terminal.table(markers, ("Marker", "Prefix", "TTL", "Set by"))
+    terminal.table(turn["results"].items(), ("Tool results", "Count"))
+    terminal.say("", f"Left out of this request: {turn['pruned_tokens']:,} tokens pruned, {turn['shrunk_tokens']:,} shrunk.")
+    terminal.say(*(f"This turn {decision}." for decision in turn["decisions"]))
+    blocks = (
+        (block["id"], block["tool"], f"{block['tokens']:,}", block["state"] + ", shrunk" * block["shrunk"], block["path"])
+        for block in turn["top_blocks"]
+    )
+    terminal.table(blocks, ("Block", "Tool", "Tokens", "State", "Path"))
+
+
+def show_turn(options: Namespace) -> None:
+    top_blocks = options.top_blocks or 10 * options.json
+    turn = read(lambda db: explain.turn(db, _scope(db, options), options.turn, top_blocks))
+    if options.json:
+        terminal.show_json(turn)
+        return
+    terminal.say(f"Turn {turn['turn']} of {turn['turns']} in session {turn['session_id']}, {words.moment(turn['at'])}, {turn['model']}")
+    terminal.say(f"Paid {words.dollars(turn['paid_usd'])}, saved {words.dollars(turn['saved_usd'])}.")
+    if turn["cause"]:
+        drift = f" ({turn['drift_region']}: {turn['drift_kind']})" * bool(turn["drift_kind"])
+        terminal.say(f"The cache was written again, for {words.dollars(turn['cause_usd'])}: {turn['cause']}{drift}.")
+    predicted = turn.get("predicted", {})
+    rows = ((name, f"{predicted[name]:,}" if name in predicted else "unknown", f"{turn['actual'][name]:,}") for name in stats.TOKENS[:4])
+    terminal.table(rows, ("Tokens", "Predicted", "Actual"))
+    if predicted:
+        _print_plan(turn)
+    else:
+        terminal.say("", "No plan is kept for this turn: the proxy did not plan it, or it is too old.")
+
+
+def show_decisions(options: Namespace) -> None:
+    terminal.show_json(read(lambda db: explain.recent_decisions(db, options.limit)))
+
+
+def print_causes(causes: list[dict[str, Any]]) -> None:
+    terminal.table(((row["cause"], f"{row['count']:,}", words.dollars(row["usd"])) for row in causes), ("Cache rebuilds", "Times", "Cost"))
+
+
+def write_page(report: dict[str, Any], out: str | None) -> str:
+    from cachelane.reports import page
+
+    if not out:
+        os.makedirs(paths.cache_folder(), mode=0o700, exist_ok=True)
+    path = os.path.abspath(out or os.path.join(paths.cache_folder(), "report.html"))
+    with open(path, "wb") as file:
+        file.write(page.html(report))
+    return path
+
+
+def show_report(options: Namespace) -> None:
+    import pathlib
+    import sys
+    import webbrowser
+
+    from cachelane.reports import page
+
+    summary, report = read(lambda db: (stats.summary(db, scope := _scope(db, options)), page.recorded(db, scope)))
+    print_summary(summary)
+    print_causes(report["causes"])
+    drift = ((row["drift_region"], row["drift_kind"], row["count"], words.dollars(row["usd"])) for row in report["drift"])
+    terminal.table(drift, ("Drift in", "Likely kind", "Times", "Cost"))
+    path = write_page(report, options.out)
+    terminal.say("", f"Wrote {path}")
+    if not options.no_open and sys.stdout.isatty():
+        webbrowser.open(pathlib.Path(path).as_uri())

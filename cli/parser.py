@@ -1,0 +1,160 @@
+"""Every command and option. Each names the function that runs it, as "module:function"."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import re
+import time
+from argparse import ArgumentParser, ArgumentTypeError
+
+from cachelane.core import VERSION
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    Commands = argparse._SubParsersAction[ArgumentParser]
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+
+
+def _seconds(text: str) -> float:
+    if not (span := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([smhdw])", text)) or not float(span[1]):
+        raise ArgumentTypeError(f"{text!r} is not a length of time such as 30m, 12h or 7d")
+    return float(span[1]) * _UNITS[span[2]]
+
+
+def _since(text: str) -> float:
+    if text[-1:] in _UNITS:
+        return time.time() - _seconds(text)
+    from datetime import datetime
+
+    try:
+        return datetime.fromisoformat(text).timestamp()
+    except (ValueError, OverflowError, OSError):
+        raise ArgumentTypeError(f"{text!r} is neither a length of time (30m, 12h, 7d) nor a date (2027-01-31)") from None
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch(r"[1-9]\d{0,8}", text):
+        raise ArgumentTypeError(f"{text!r} is not a whole number from 1 to 999999999")
+    return int(text)
+
+
+def _command(commands: Commands, name: str, target: str, summary: str, **flags: str) -> ArgumentParser:
+    parser = commands.add_parser(name, help=summary, description=summary)
+    parser.set_defaults(target=target)
+    for flag, meaning in flags.items():
+        parser.add_argument("--" + flag.replace("_", "-"), action="store_true", help=meaning)
+    return parser
+
+
+def _add_since(parser: ArgumentParser) -> None:
+    parser.add_argument("--since", type=_since, default=0, metavar="T", help="such as 12h, 7d or 2027-01-31")
+
+
+def _add_scope(parser: ArgumentParser, default: str) -> None:
+    parser.add_argument("--scope", choices=("session", "workspace", "all"), default=default, help="default: %(default)s")
+    parser.add_argument("--session-id", metavar="ID", help="a session's id, or its start")
+    _add_since(parser)
+
+
+def _add_transcripts(parser: ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="*", metavar="PATH", help=".jsonl or .jsonl.xz files, or folders; default: all of yours")
+    parser.add_argument("--login", choices=("key", "subscription"), help="the kind of login to replay")
+
+
+_JSON = "print JSON"
+
+
+def _add_setup(commands: Commands) -> None:
+    _command(
+        commands,
+        "install",
+        "lifecycle:install",
+        "wire CacheLane into Claude Code",
+        dry_run="show what would change",
+        hooks_only="record without a proxy",
+        statusline="add the status line, unless you have your own",
+        keep_base_url="leave ANTHROPIC_BASE_URL alone, for a proxy that sits in front of CacheLane",
+    )
+    _command(commands, "uninstall", "lifecycle:uninstall", "undo the install", purge="also delete CacheLane's own files")
+    checks = {"probe": "also reach the upstream", "forget": "try again whatever has stood down"}
+    _command(commands, "doctor", "lifecycle:doctor", "check the installation", json=_JSON, **checks)
+    proxy = _command(commands, "proxy", "lifecycle:proxy", "run the proxy in the foreground", detached=argparse.SUPPRESS)
+    proxy.add_argument("--port", type=_count, metavar="N")
+    proxy.add_argument("--upstream", metavar="URL")
+
+
+def _add_settings(commands: Commands) -> None:
+    config = _command(commands, "config", "settings:show", "show or change the settings", json=_JSON)
+    change = _command(config.add_subparsers(metavar="ACTION"), "set", "settings:change", "change one setting, live")
+    change.add_argument("key", metavar="KEY")
+    change.add_argument("value", metavar="VALUE")
+    keepalive = _command(commands, "keepalive", "settings:keepalive", "show or set the keepalive policy")
+    keepalive.add_argument("policy", nargs="?", choices=("off", "static", "adaptive", "auto"))
+    prune = _command(commands, "prune", "settings:prune", "set how soon a result may be pruned").add_mutually_exclusive_group()
+    for name, turns in ("default", 3), ("aggressive", 2), ("conservative", 5):
+        prune.add_argument(f"--{name}", dest="k", action="store_const", const=turns, help=f"after {turns} idle turns")
+    for name, summary in ("pin", "never prune these files"), ("exclude", "never prune, shrink or point at these files"):
+        globs = _command(commands, name, "settings:globs", summary, remove="remove the glob", list="list the globs")
+        globs.add_argument("glob", nargs="?", metavar="GLOB")
+        globs.set_defaults(key=f"classification.{name}")
+    _command(commands, "disable", "settings:disable", "stop pruning", all="only relay and record")
+    _command(commands, "enable", "settings:enable", "undo `disable`", all="accepted for symmetry; `enable` undoes both")
+
+
+def _add_figures(commands: Commands) -> None:
+    _add_scope(_command(commands, "stats", "figures:show_stats", "what was paid and saved", json=_JSON), "session")
+    sessions = _command(commands, "sessions", "figures:show_sessions", "list the latest sessions", json=_JSON)
+    sessions.add_argument("--limit", type=_count, default=20, metavar="N", help="default: %(default)s")
+    explain = _command(commands, "explain", "figures:show_turn", "what was done with a turn, and why", json=_JSON)
+    explain.add_argument("--turn", type=_count, metavar="N", help="default: the latest")
+    explain.add_argument("--top-blocks", type=_count, nargs="?", const=10, default=0, metavar="N", help="list the costliest blocks, up to 20")
+    explain.add_argument("--session-id", metavar="ID")
+    report = _command(commands, "report", "figures:show_report", "write the HTML report", no_open="do not open a browser")
+    report.add_argument("--out", metavar="FILE")
+    _add_scope(report, "all")
+    debug = commands.add_parser("debug", help="look inside").add_subparsers(metavar="PART", required=True)
+    pruner = _command(debug, "pruner", "figures:show_decisions", "recent decisions, as JSON")
+    pruner.add_argument("--limit", type=_count, default=20, metavar="N")
+
+
+def _add_benchmarks(commands: Commands) -> None:
+    _command(commands, "demo", "demo:show", "run a generated session, with no account or network", json=_JSON)
+    audit = _command(commands, "audit", "audit:show", "find the waste in your transcripts", json=_JSON, no_replay="only the bill")
+    audit.add_argument("--html", metavar="FILE", help="also write the HTML report")
+    _add_transcripts(audit)
+    _add_since(audit)
+    benchmarks = commands.add_parser("benchmark", help="measure CacheLane").add_subparsers(metavar="KIND", required=True)
+    compare = _command(benchmarks, "compare", "audit:show_comparison", "replay transcripts under five policies", json=_JSON)
+    _add_transcripts(compare)
+    compare.add_argument("--model", help="price every session as this model; default: Claude Code's default")
+    compare.add_argument("--ttl", choices=("5m", "1h"), help="the client's TTL; default: the login's")
+    _command(benchmarks, "dashboard", "live:dashboard", "a live view", once="print it once")
+    _command(benchmarks, "live-report", "live:live_report", "the running session's figures", json=_JSON)
+    trial = _command(benchmarks, "ab-test", "live:ab_test", "alternate phases with and without optimisation", json=_JSON)
+    trial.add_argument("--phases", type=_count, default=8, metavar="N", help="default: %(default)s")
+    trial.add_argument("--length", type=_seconds, default="30m", metavar="T", help="of each phase; default: %(default)s")
+
+
+def build() -> ArgumentParser:
+    parser = ArgumentParser(prog="cachelane", description="Lowers the bill of Claude Code, with no change to how you work.")
+    parser.add_argument("--version", action="version", version=f"cachelane {VERSION}")
+    commands = parser.add_subparsers(metavar="COMMAND")
+    for add in _add_setup, _add_figures, _add_benchmarks, _add_settings:
+        add(commands)
+    commands.add_parser("statusline", help="one line for Claude Code's status bar")
+    _command(commands, "mcp", "lifecycle:mcp", "the MCP server (Claude Code runs this)")
+    hook = commands.add_parser("hook", help="a hook (Claude Code runs these)")
+    hook.add_argument("event", choices=("session-start", "pre-turn", "post-turn", "session-end", "post-tool"))
+    return parser
+
+
+def run(arguments: list[str]) -> int:
+    parser = build()
+    options = parser.parse_args(arguments)
+    if "target" not in options:
+        parser.print_help()
+        return 0
+    module, function = options.target.split(":")
+    return getattr(importlib.import_module(f"cachelane.cli.{module}"), function)(options) or 0

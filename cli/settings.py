@@ -1,0 +1,113 @@
+"""Commands that show and change config.json. The daemon follows the file, so each takes effect at once."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import os
+import time
+from argparse import Namespace
+from typing import Any
+
+from cachelane.cli import terminal
+from cachelane.core import CacheLaneError, database, files, paths
+from cachelane.core import config as configs
+from cachelane.core.config import SETTINGS, Config
+from cachelane.proxy import client
+from cachelane.reports import telemetry
+
+
+def _save(changes: dict[str, Any]) -> Config:
+    """Changes the stored values before checking them, so that a bad value can be corrected with `config set`."""
+    raw = files.read_bytes(path := paths.own(paths.CONFIG))
+    config = configs.with_changes(files.parse_object(raw, path) if raw is not None else configs.load().stored, changes)
+    configs.save(config)
+    return config
+
+
+def show(options: Namespace) -> None:
+    config = configs.load()
+    payload = database.read(lambda db: telemetry.payload(db, time.time()))
+    if options.json:
+        terminal.show_json(config.values | {"telemetry_payload": payload})
+        return
+    terminal.say(f"Settings from {paths.own(paths.CONFIG)}")
+    terminal.table((key, json.dumps(value, ensure_ascii=False)) for key, value in config.values.items())
+    sending = config["telemetry.opt_in"] and config["telemetry.endpoint"]
+    state = f"Telemetry sends this to {sending} once a day:" if sending else "Telemetry is off. With opt_in and an endpoint, it would send only:"
+    terminal.say("", state, json.dumps(payload))
+
+
+def _parsed(key: str, text: str) -> Any:
+    if key not in SETTINGS:
+        close = difflib.get_close_matches(key, SETTINGS, 1)
+        raise CacheLaneError(f"there is no setting {key!r}; " + (f"did you mean {close[0]}?" if close else "see `cachelane config`"))
+    if isinstance(SETTINGS[key][0], str):
+        return text
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text  # the setting's own check says what it expects
+
+
+def change(options: Namespace) -> None:
+    key = options.key
+    changes = configs.upstream_settings(options.value) if key == "proxy.upstream" else {key: _parsed(key, options.value)}
+    moves = key in ("proxy.host", "proxy.port")
+    if moves and client.Daemon(moved := configs.load_or_last_good().changed(changes)).ask()[0] == client.FOREIGN:
+        raise CacheLaneError(client.port_conflict(moved))
+    config = _save(changes)
+    terminal.say(*(f"{name} = {json.dumps(config[name], ensure_ascii=False)}" for name in changes))
+    if moves:
+        from cachelane.installer import install
+
+        client.Daemon(config).ask("status")  # it opens the new address before any window is sent there
+        terminal.say(*install.follow_address(config))
+
+
+def keepalive(options: Namespace) -> None:
+    config = _save({"keepalive.policy": options.policy}) if options.policy else configs.load()
+    terminal.say(f"Keepalive is {config['keepalive.policy']}.")
+
+
+def prune(options: Namespace) -> None:
+    config = _save({"pruner.k": options.k}) if options.k else configs.load()
+    terminal.say(f"A result may be pruned after {config['pruner.k']} idle turns, once that pays.")
+    if not config["pruner.enabled"] or config["proxy.relay_only"]:
+        terminal.say("Pruning is off until `cachelane enable`.")
+
+
+def globs(options: Namespace) -> None:
+    chosen: list[str] = configs.load()[options.key]
+    glob = options.glob and os.path.expanduser(options.glob)
+    if options.remove and glob not in chosen:
+        raise CacheLaneError(f"{glob!r} is not in the list" if glob else "name the glob to remove")
+    if options.remove:
+        chosen = _save({options.key: [other for other in chosen if other != glob]})[options.key]
+    elif glob is not None and glob not in chosen:
+        chosen = _save({options.key: [*chosen, glob]})[options.key]
+    terminal.say(*chosen or ["The list is empty."])
+
+
+def _say_what_is_on(config: Config) -> None:
+    if config["proxy.relay_only"]:
+        terminal.say("The proxy now only relays and records. `cachelane enable` undoes this.")
+        return
+    parts = {
+        "pruning": config["pruner.enabled"],
+        "keepalive": config["keepalive.policy"] != "off",
+        "shrinking": config.shrinkers,
+        "cache markers": True,
+        "recording": True,
+    }
+    off = [name for name, on in parts.items() if not on]
+    terminal.say(f"On: {', '.join(name for name in parts if name not in off)}." + f" Off: {', '.join(off)}." * bool(off))
+
+
+def disable(options: Namespace) -> None:
+    _say_what_is_on(_save({"proxy.relay_only": True} if options.all else {"pruner.enabled": False}))
+    terminal.say("A conversation that was pruned gets everything back, and writes its cache again once.")
+
+
+def enable(_: Namespace) -> None:
+    _say_what_is_on(_save({"proxy.relay_only": False, "pruner.enabled": True}))

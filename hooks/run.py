@@ -1,0 +1,103 @@
+"""`cachelane hook EVENT`. It always exits 0, adds nothing to the prompt, decides no permission, and never hangs."""
+
+from __future__ import annotations
+
+import _thread
+import json
+import os
+import sys
+import time
+
+from cachelane.core import config as configs
+from cachelane.core import CacheLaneError, files, paths
+
+TYPE_CHECKING = False  # typing is slow to import
+if TYPE_CHECKING:
+    from typing import Any, NoReturn
+
+INPUT_SECONDS, HOOK_SECONDS, RECORDER_SECONDS = 3, 12, 120
+LARGEST_INPUT = 64 << 20
+
+
+class _Watchdog:
+    def __init__(self, seconds: float) -> None:
+        self.allow(seconds)
+        _thread.start_new_thread(self._watch, ())
+
+    def allow(self, seconds: float) -> None:
+        self._deadline = time.monotonic() + seconds
+
+    def _watch(self) -> None:
+        while (left := self._deadline - time.monotonic()) > 0:
+            time.sleep(left)
+        os._exit(0)
+
+
+def _tell_daemon(event: str, payload: dict[str, Any], config: configs.Config) -> dict[str, Any] | None:
+    from cachelane.proxy import client
+
+    daemon, session = client.Daemon(config), {"session": str(payload.get("session_id") or "")}
+    if event == "session-end":
+        daemon.ask("session_end", session, timeout=1)
+        return None
+    if event == "post-turn":
+        tasks = payload.get("background_tasks") or []
+        delegating = any(isinstance(task, dict) and task.get("status") == "running" for task in tasks)
+        daemon.ask("session", session | {"delegating": delegating}, timeout=1)
+        return None
+    state = daemon.ensure("session", session | {"cold": payload.get("prompt_cache_likely_expired") is True})
+    if os.environ.get("ANTHROPIC_BASE_URL", "").rstrip("/") != config.base_url or state in (client.OURS, client.SILENT):
+        return None
+    if state == client.ABSENT:
+        return {"systemMessage": "CacheLane's proxy is not running. `cachelane doctor` says why, and how to fix it."}
+    # Stopping the prompt is the only way to keep the key from the other program.
+    conflict = f"CacheLane: {client.port_conflict(config)}"
+    return {"decision": "block", "reason": conflict} if event == "pre-turn" else {"systemMessage": conflict}
+
+
+def _record(payload: dict[str, Any], *, with_transcript: bool) -> None:
+    """Records in a child process where the system has fork, so that Claude Code does not wait for it."""
+    paths.make_home()
+    files.lock(paths.own(paths.RECORDER_LOCK), 0.2, shared=True)  # the child inherits it, and `stats` waits for it
+    if sys.platform != "win32":
+        if os.fork():
+            return
+        os.setsid()
+        for descriptor in range(3):
+            os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+        _Watchdog(RECORDER_SECONDS)
+    from cachelane.hooks import recorder
+
+    recorder.record(payload, with_transcript=with_transcript)
+
+
+def _say(output: dict[str, Any] | None) -> None:
+    if output:
+        print(json.dumps(output), flush=True)
+
+
+def _run(event: str, watchdog: _Watchdog) -> None:
+    if event not in ("session-start", "pre-turn", "post-turn", "session-end", "post-tool"):
+        return
+    raw = sys.stdin.buffer.read(LARGEST_INPUT)
+    watchdog.allow(HOOK_SECONDS)
+    payload = files.parse_object(raw, "the hook's input")
+    try:
+        config = configs.load_or_last_good()
+    except CacheLaneError as error:
+        _say({"systemMessage": f"CacheLane cannot start: {error}"} if event == "session-start" else None)
+        return
+    if event == "post-tool":
+        from cachelane.hooks import post_tool
+
+        _say(post_tool.replacement(payload, config))
+        return
+    _say(_tell_daemon(event, payload, config))
+    _record(payload, with_transcript=event in ("post-turn", "session-end"))
+
+
+def main(arguments: list[str]) -> NoReturn:
+    try:
+        _run(arguments[0], _Watchdog(INPUT_SECONDS))
+    finally:
+        os._exit(0)
