@@ -44,7 +44,9 @@ def _progress(transcripts: list[Path]) -> Iterator[sources.Progress]:
             from rich.progress import Progress
 
             bar = stack.enter_context(Progress(console=Console(stderr=True), transient=True))
-            update = partial(bar.update, bar.add_task("Reading", total=sum(path.stat().st_size for path in transcripts)))
+            update = partial(
+                bar.update, bar.add_task("Reading", total=sum(path.stat().st_size for path in transcripts))
+            )
         if update:
             update(completed=done)
 
@@ -53,13 +55,19 @@ def _progress(transcripts: list[Path]) -> Iterator[sources.Progress]:
 
 
 def _print_bill(result: dict[str, Any]) -> None:
-    classes = ((name, f"{count:,}", words.dollars(result["usd_by_token_class"][name])) for name, count in result["tokens"].items())
+    classes = (
+        (name, f"{count:,}", words.dollars(result["usd_by_token_class"][name]))
+        for name, count in result["tokens"].items()
+    )
     terminal.table(classes, ("Token class", "Tokens", "Cost"))
     for name in "model", "project", "day":
         rows = result[f"by_{name}"]
         shown = rows[-MOST_ROWS:] if name == "day" else rows[:MOST_ROWS]
         title = name.capitalize() + f" ({MOST_ROWS} of {len(rows)})" * (len(rows) > MOST_ROWS)
-        terminal.table(((row[name], f"{row['requests']:,}", words.dollars(row["usd"])) for row in shown), (title, "Requests", "Cost"))
+        terminal.table(
+            ((row[name], f"{row['requests']:,}", words.dollars(row["usd"])) for row in shown),
+            (title, "Requests", "Cost"),
+        )
 
 
 def _print(result: dict[str, Any], report: dict[str, Any]) -> None:
@@ -75,7 +83,9 @@ def _print(result: dict[str, Any], report: dict[str, Any]) -> None:
     if result["replay"]:
         terminal.say("", result["replay"]["verdict"], MODELLED)
     if result["unpriced_requests"]:
-        terminal.say(f"Not in the dollar figures: {words.counted(result['unpriced_requests'], 'request')} on models without a price.")
+        terminal.say(
+            f"Not in the dollar figures: {words.counted(result['unpriced_requests'], 'request')} on models without a price."
+        )
 
 
 def show(options: Namespace) -> None:
@@ -91,7 +101,9 @@ def show(options: Namespace) -> None:
     if result["requests"]:
         _print(result, report)
     else:
-        terminal.say(f"No replies were found in {', '.join(options.paths) or paths.claude('projects')}{' since then' * bool(options.since)}.")
+        terminal.say(
+            f"No replies were found in {', '.join(options.paths) or paths.claude('projects')}{' since then' * bool(options.since)}."
+        )
     if any(skipped := result["skipped"].values()):
         terminal.say("Skipped {} and {}.".format(*map(words.counted, skipped, ("torn line", "unknown record"))))
     if written:
@@ -110,9 +122,17 @@ def show_comparison(options: Namespace) -> None:
         terminal.show_json(result)
         return
     counts = f"{words.counted(result['sessions'], 'session')} and {words.counted(result['requests'], 'request')}"
-    terminal.say(f"{counts}, main threads only, priced as {result['model']} with a {result['login']} and a {result['ttl']} cache")
+    terminal.say(
+        f"{counts}, main threads only, priced as {result['model']} with a {result['login']} and a {result['ttl']} cache"
+    )
     rows = (
-        (_POLICY_NAMES[name], words.dollars(p["input_usd"]), f"{p['saved_pct']}%", f"{p['worst_session']:.2f}x", p["refetches_per_100"])
+        (
+            _POLICY_NAMES[name],
+            words.dollars(p["input_usd"]),
+            f"{p['saved_pct']}%",
+            f"{p['worst_session']:.2f}x",
+            p["refetches_per_100"],
+        )
         for name, p in result["policies"].items()
     )
     terminal.table(rows, ("Policy", "Input bill", "Saved", "Worst session", "Refetches per 100"))

@@ -24,15 +24,23 @@ def read(query: Callable[[Connection], T]) -> T:
 
 
 def _scope(db: Connection, options: Namespace) -> stats.Scope:
-    return stats.resolve(db, getattr(options, "scope", "session"), options.session_id, os.getcwd(), getattr(options, "since", 0))
+    return stats.resolve(
+        db, getattr(options, "scope", "session"), options.session_id, os.getcwd(), getattr(options, "since", 0)
+    )
 
 
 def print_summary(summary: dict[str, Any]) -> None:
     if not summary["turns"] and not summary["side_requests"] and not summary["fallbacks"]:
-        elsewhere = "" if summary["scope"] == "all" else " for this project; `cachelane stats --scope all` covers every one"
+        elsewhere = (
+            "" if summary["scope"] == "all" else " for this project; `cachelane stats --scope all` covers every one"
+        )
         terminal.say(f"Nothing is recorded yet{elsewhere}.")
         return
-    terminal.say({"session": f"Session {summary['session_id']}", "workspace": summary["workspace"]}.get(summary["scope"], "All sessions"))
+    terminal.say(
+        {"session": f"Session {summary['session_id']}", "workspace": summary["workspace"]}.get(
+            summary["scope"], "All sessions"
+        )
+    )
     terminal.table(words.summary_rows(summary))
     if not summary["proxied_requests"]:
         terminal.say("", "These turns were recorded by the hooks, and did not go through the proxy.")
@@ -47,7 +55,11 @@ SESSION_HEADER = "Session", "Last turn", "Turns", "Hits", "Paid", "Saved", "Proj
 
 
 def session_row(session: dict[str, Any]) -> list[str]:
-    figures = [words.percent(session["cache_hit_ratio"]), words.dollars(session["paid_usd"]), words.dollars(session["saved_usd"])]
+    figures = [
+        words.percent(session["cache_hit_ratio"]),
+        words.dollars(session["paid_usd"]),
+        words.dollars(session["saved_usd"]),
+    ]
     project = (session["workspace"] or "") + " (API-equivalent)" * session["api_equivalent"]
     return [session["session_id"][:13], words.moment(session["last_at"]), f"{session['turns']:,}", *figures, project]
 
@@ -57,7 +69,11 @@ def show_sessions(options: Namespace) -> None:
     if options.json:
         terminal.show_json(sessions)
     else:
-        terminal.say(*terminal.table_lines(map(session_row, sessions), SESSION_HEADER) if sessions else ["No session is recorded yet."])
+        terminal.say(
+            *terminal.table_lines(map(session_row, sessions), SESSION_HEADER)
+            if sessions
+            else ["No session is recorded yet."]
+        )
 
 
 def _print_plan(turn: dict[str, Any]) -> None:
@@ -65,10 +81,18 @@ def _print_plan(turn: dict[str, Any]) -> None:
     markers = ((marker["at"], f"{marker['tokens']:,}", marker["ttl"], marker["by"]) for marker in turn["markers"])
     terminal.table(markers, ("Marker", "Prefix", "TTL", "Set by"))
     terminal.table(turn["results"].items(), ("Tool results", "Count"))
-    terminal.say("", f"Left out of this request: {turn['pruned_tokens']:,} tokens pruned, {turn['shrunk_tokens']:,} shrunk.")
+    terminal.say(
+        "", f"Left out of this request: {turn['pruned_tokens']:,} tokens pruned, {turn['shrunk_tokens']:,} shrunk."
+    )
     terminal.say(*(f"This turn {decision}." for decision in turn["decisions"]))
     blocks = (
-        (block["id"], block["tool"], f"{block['tokens']:,}", block["state"] + ", shrunk" * block["shrunk"], block["path"])
+        (
+            block["id"],
+            block["tool"],
+            f"{block['tokens']:,}",
+            block["state"] + ", shrunk" * block["shrunk"],
+            block["path"],
+        )
         for block in turn["top_blocks"]
     )
     terminal.table(blocks, ("Block", "Tool", "Tokens", "State", "Path"))
@@ -80,13 +104,18 @@ def show_turn(options: Namespace) -> None:
     if options.json:
         terminal.show_json(turn)
         return
-    terminal.say(f"Turn {turn['turn']} of {turn['turns']} in session {turn['session_id']}, {words.moment(turn['at'])}, {turn['model']}")
+    terminal.say(
+        f"Turn {turn['turn']} of {turn['turns']} in session {turn['session_id']}, {words.moment(turn['at'])}, {turn['model']}"
+    )
     terminal.say(f"Paid {words.dollars(turn['paid_usd'])}, saved {words.dollars(turn['saved_usd'])}.")
     if turn["cause"]:
         drift = f" ({turn['drift_region']}: {turn['drift_kind']})" * bool(turn["drift_kind"])
         terminal.say(f"The cache was written again, for {words.dollars(turn['cause_usd'])}: {turn['cause']}{drift}.")
     predicted = turn.get("predicted", {})
-    rows = ((name, f"{predicted[name]:,}" if name in predicted else "unknown", f"{turn['actual'][name]:,}") for name in stats.TOKENS[:4])
+    rows = (
+        (name, f"{predicted[name]:,}" if name in predicted else "unknown", f"{turn['actual'][name]:,}")
+        for name in stats.TOKENS[:4]
+    )
     terminal.table(rows, ("Tokens", "Predicted", "Actual"))
     if predicted:
         _print_plan(turn)
@@ -99,7 +128,10 @@ def show_decisions(options: Namespace) -> None:
 
 
 def print_causes(causes: list[dict[str, Any]]) -> None:
-    terminal.table(((row["cause"], f"{row['count']:,}", words.dollars(row["usd"])) for row in causes), ("Cache rebuilds", "Times", "Cost"))
+    terminal.table(
+        ((row["cause"], f"{row['count']:,}", words.dollars(row["usd"])) for row in causes),
+        ("Cache rebuilds", "Times", "Cost"),
+    )
 
 
 def write_page(report: dict[str, Any], out: str | None) -> str:
@@ -123,7 +155,9 @@ def show_report(options: Namespace) -> None:
     summary, report = read(lambda db: (stats.summary(db, scope := _scope(db, options)), page.recorded(db, scope)))
     print_summary(summary)
     print_causes(report["causes"])
-    drift = ((row["drift_region"], row["drift_kind"], row["count"], words.dollars(row["usd"])) for row in report["drift"])
+    drift = (
+        (row["drift_region"], row["drift_kind"], row["count"], words.dollars(row["usd"])) for row in report["drift"]
+    )
     terminal.table(drift, ("Drift in", "Likely kind", "Times", "Cost"))
     path = write_page(report, options.out)
     terminal.say("", f"Wrote {path}")

@@ -118,6 +118,8 @@ def ab_test(options: Namespace) -> None:
         terminal.say("That is too few to compare: each side needs at least two.")
         return
     low, high = result["interval_95"]
-    terminal.say(f"Saved per turn: {words.percent(result['saved'])} (95% interval {words.percent(low)} to {words.percent(high)}).")
+    terminal.say(
+        f"Saved per turn: {words.percent(result['saved'])} (95% interval {words.percent(low)} to {words.percent(high)})."
+    )
     if low < 0 < high:
         terminal.say("The interval includes zero, so this run shows no difference. More or longer phases narrow it.")

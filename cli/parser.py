@@ -31,7 +31,9 @@ def _since(text: str) -> float:
     try:
         return datetime.fromisoformat(text).timestamp()
     except (ValueError, OverflowError, OSError):
-        raise ArgumentTypeError(f"{text!r} is neither a length of time (30m, 12h, 7d) nor a date (2027-01-31)") from None
+        raise ArgumentTypeError(
+            f"{text!r} is neither a length of time (30m, 12h, 7d) nor a date (2027-01-31)"
+        ) from None
 
 
 def _count(text: str) -> int:
@@ -53,13 +55,17 @@ def _add_since(parser: ArgumentParser) -> None:
 
 
 def _add_scope(parser: ArgumentParser, default: str) -> None:
-    parser.add_argument("--scope", choices=("session", "workspace", "all"), default=default, help="default: %(default)s")
+    parser.add_argument(
+        "--scope", choices=("session", "workspace", "all"), default=default, help="default: %(default)s"
+    )
     parser.add_argument("--session-id", metavar="ID", help="a session's id, or its start")
     _add_since(parser)
 
 
 def _add_transcripts(parser: ArgumentParser) -> None:
-    parser.add_argument("paths", nargs="*", metavar="PATH", help=".jsonl or .jsonl.xz files, or folders; default: all of yours")
+    parser.add_argument(
+        "paths", nargs="*", metavar="PATH", help=".jsonl or .jsonl.xz files, or folders; default: all of yours"
+    )
     parser.add_argument("--login", choices=("key", "subscription"), help="the kind of login to replay")
 
 
@@ -77,10 +83,14 @@ def _add_setup(commands: Commands) -> None:
         statusline="add the status line, unless you have your own",
         keep_base_url="leave ANTHROPIC_BASE_URL alone, for a proxy that sits in front of CacheLane",
     )
-    _command(commands, "uninstall", "lifecycle:uninstall", "undo the install", purge="also delete CacheLane's own files")
+    _command(
+        commands, "uninstall", "lifecycle:uninstall", "undo the install", purge="also delete CacheLane's own files"
+    )
     checks = {"probe": "also reach the upstream", "forget": "try again whatever has stood down"}
     _command(commands, "doctor", "lifecycle:doctor", "check the installation", json=_JSON, **checks)
-    proxy = _command(commands, "proxy", "lifecycle:proxy", "run the proxy in the foreground", detached=argparse.SUPPRESS)
+    proxy = _command(
+        commands, "proxy", "lifecycle:proxy", "run the proxy in the foreground", detached=argparse.SUPPRESS
+    )
     proxy.add_argument("--port", type=_count, metavar="N")
     proxy.add_argument("--upstream", metavar="URL")
 
@@ -92,7 +102,9 @@ def _add_settings(commands: Commands) -> None:
     change.add_argument("value", metavar="VALUE")
     keepalive = _command(commands, "keepalive", "settings:keepalive", "show or set the keepalive policy")
     keepalive.add_argument("policy", nargs="?", choices=("off", "static", "adaptive", "auto"))
-    prune = _command(commands, "prune", "settings:prune", "set how soon a result may be pruned").add_mutually_exclusive_group()
+    prune = _command(
+        commands, "prune", "settings:prune", "set how soon a result may be pruned"
+    ).add_mutually_exclusive_group()
     for name, turns in ("default", 3), ("aggressive", 2), ("conservative", 5):
         prune.add_argument(f"--{name}", dest="k", action="store_const", const=turns, help=f"after {turns} idle turns")
     for name, summary in ("pin", "never prune these files"), ("exclude", "never prune, shrink or point at these files"):
@@ -109,9 +121,19 @@ def _add_figures(commands: Commands) -> None:
     sessions.add_argument("--limit", type=_count, default=20, metavar="N", help="default: %(default)s")
     explain = _command(commands, "explain", "figures:show_turn", "what was done with a turn, and why", json=_JSON)
     explain.add_argument("--turn", type=_count, metavar="N", help="default: the latest")
-    explain.add_argument("--top-blocks", type=_count, nargs="?", const=10, default=0, metavar="N", help="list the costliest blocks, up to 20")
+    explain.add_argument(
+        "--top-blocks",
+        type=_count,
+        nargs="?",
+        const=10,
+        default=0,
+        metavar="N",
+        help="list the costliest blocks, up to 20",
+    )
     explain.add_argument("--session-id", metavar="ID")
-    report = _command(commands, "report", "figures:show_report", "write the HTML report", no_open="do not open a browser")
+    report = _command(
+        commands, "report", "figures:show_report", "write the HTML report", no_open="do not open a browser"
+    )
     report.add_argument("--out", metavar="FILE")
     _add_scope(report, "all")
     debug = commands.add_parser("debug", help="look inside").add_subparsers(metavar="PART", required=True)
@@ -121,24 +143,36 @@ def _add_figures(commands: Commands) -> None:
 
 def _add_benchmarks(commands: Commands) -> None:
     _command(commands, "demo", "demo:show", "run a generated session, with no account or network", json=_JSON)
-    audit = _command(commands, "audit", "audit:show", "find the waste in your transcripts", json=_JSON, no_replay="only the bill")
+    audit = _command(
+        commands, "audit", "audit:show", "find the waste in your transcripts", json=_JSON, no_replay="only the bill"
+    )
     audit.add_argument("--html", metavar="FILE", help="also write the HTML report")
     _add_transcripts(audit)
     _add_since(audit)
-    benchmarks = commands.add_parser("benchmark", help="measure CacheLane").add_subparsers(metavar="KIND", required=True)
-    compare = _command(benchmarks, "compare", "audit:show_comparison", "replay transcripts under five policies", json=_JSON)
+    benchmarks = commands.add_parser("benchmark", help="measure CacheLane").add_subparsers(
+        metavar="KIND", required=True
+    )
+    compare = _command(
+        benchmarks, "compare", "audit:show_comparison", "replay transcripts under five policies", json=_JSON
+    )
     _add_transcripts(compare)
     compare.add_argument("--model", help="price every session as this model; default: Claude Code's default")
     compare.add_argument("--ttl", choices=("5m", "1h"), help="the client's TTL; default: the login's")
     _command(benchmarks, "dashboard", "live:dashboard", "a live view", once="print it once")
     _command(benchmarks, "live-report", "live:live_report", "the running session's figures", json=_JSON)
-    trial = _command(benchmarks, "ab-test", "live:ab_test", "alternate phases with and without optimisation", json=_JSON)
+    trial = _command(
+        benchmarks, "ab-test", "live:ab_test", "alternate phases with and without optimisation", json=_JSON
+    )
     trial.add_argument("--phases", type=_count, default=8, metavar="N", help="default: %(default)s")
-    trial.add_argument("--length", type=_seconds, default="30m", metavar="T", help="of each phase; default: %(default)s")
+    trial.add_argument(
+        "--length", type=_seconds, default="30m", metavar="T", help="of each phase; default: %(default)s"
+    )
 
 
 def build() -> ArgumentParser:
-    parser = ArgumentParser(prog="cachelane", description="Lowers the bill of Claude Code, with no change to how you work.")
+    parser = ArgumentParser(
+        prog="cachelane", description="Lowers the bill of Claude Code, with no change to how you work."
+    )
     parser.add_argument("--version", action="version", version=f"cachelane {VERSION}")
     commands = parser.add_subparsers(metavar="COMMAND")
     for add in _add_setup, _add_figures, _add_benchmarks, _add_settings:

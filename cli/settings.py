@@ -34,14 +34,20 @@ def show(options: Namespace) -> None:
     terminal.say(f"Settings from {paths.own(paths.CONFIG)}")
     terminal.table((key, json.dumps(value, ensure_ascii=False)) for key, value in config.values.items())
     sending = config["telemetry.opt_in"] and config["telemetry.endpoint"]
-    state = f"Telemetry sends this to {sending} once a day:" if sending else "Telemetry is off. With opt_in and an endpoint, it would send only:"
+    state = (
+        f"Telemetry sends this to {sending} once a day:"
+        if sending
+        else "Telemetry is off. With opt_in and an endpoint, it would send only:"
+    )
     terminal.say("", state, json.dumps(payload))
 
 
 def _parsed(key: str, text: str) -> Any:
     if key not in SETTINGS:
         close = difflib.get_close_matches(key, SETTINGS, 1)
-        raise CacheLaneError(f"there is no setting {key!r}; " + (f"did you mean {close[0]}?" if close else "see `cachelane config`"))
+        raise CacheLaneError(
+            f"there is no setting {key!r}; " + (f"did you mean {close[0]}?" if close else "see `cachelane config`")
+        )
     if isinstance(SETTINGS[key][0], str):
         return text
     try:
@@ -52,7 +58,9 @@ def _parsed(key: str, text: str) -> Any:
 
 def change(options: Namespace) -> None:
     key = options.key
-    changes = configs.upstream_settings(options.value) if key == "proxy.upstream" else {key: _parsed(key, options.value)}
+    changes = (
+        configs.upstream_settings(options.value) if key == "proxy.upstream" else {key: _parsed(key, options.value)}
+    )
     moves = key in ("proxy.host", "proxy.port")
     if moves and client.Daemon(moved := configs.load_or_last_good().changed(changes)).ask()[0] == client.FOREIGN:
         raise CacheLaneError(client.port_conflict(moved))
@@ -101,7 +109,9 @@ def _say_what_is_on(config: Config) -> None:
         "recording": True,
     }
     off = [name for name, on in parts.items() if not on]
-    terminal.say(f"On: {', '.join(name for name in parts if name not in off)}." + f" Off: {', '.join(off)}." * bool(off))
+    terminal.say(
+        f"On: {', '.join(name for name in parts if name not in off)}." + f" Off: {', '.join(off)}." * bool(off)
+    )
 
 
 def disable(options: Namespace) -> None:

@@ -96,7 +96,9 @@ class PromptCache:
     def live(self, layout: Layout, now: float) -> list[Entry]:
         """The unexpired entries that hold a prefix of `layout`, shortest first."""
         first, last = -len(layout.prompt.head), layout.prompt.last
-        return [e for e in self.entries if e.expires > now and first <= e.block <= last and layout.key(e.block) == e.key]
+        return [
+            e for e in self.entries if e.expires > now and first <= e.block <= last and layout.key(e.block) == e.key
+        ]
 
     def record(self, layout: Layout, live: list[Entry], markers: dict[int, int], lookup: Lookup, now: float) -> None:
         """Apply a request that started at `now`. Of the entries off its path, the newest few are kept."""

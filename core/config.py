@@ -45,7 +45,10 @@ SETTINGS: dict[str, tuple[Any, Rule]] = {
     "classification.exclude": ([], _GLOBS),
     "proxy.host": ("127.0.0.1", _one_of(*LOOPBACK)),
     "proxy.port": (7332, _whole(1, 65535)),
-    "proxy.upstream_host": ("api.anthropic.com", _text("a host name or address", r"[\w.-]+|[\da-fA-F.]*(:[\da-fA-F.]*){2,}")),
+    "proxy.upstream_host": (
+        "api.anthropic.com",
+        _text("a host name or address", r"[\w.-]+|[\da-fA-F.]*(:[\da-fA-F.]*){2,}"),
+    ),
     "proxy.upstream_port": (443, _whole(1, 65535)),
     "proxy.upstream_ssl": (True, _SWITCH),
     "proxy.upstream_path_prefix": ("", _text("a URL path such as /anthropic", r"[A-Za-z0-9/._~%!$&'()*+,;=:@-]*")),

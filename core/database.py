@@ -33,7 +33,10 @@ TOTALS = {
     "saved_usd": "coalesce(saved_usd, 0)",
     "unpriced": "paid_usd IS NULL",
     "cache_drift": "drift_kind != ''",
-    **{name: name for name in ("pruned_blocks", "shrunk_tokens", "expands", "cache_injected", "ttl_advice", "fallbacks")},
+    **{
+        name: name
+        for name in ("pruned_blocks", "shrunk_tokens", "expands", "cache_injected", "ttl_advice", "fallbacks")
+    },
 }
 
 # A release that changes the schema appends a script here. The file's version is the number applied.
@@ -94,7 +97,9 @@ def _version(db: sqlite3.Connection, path: str) -> int:
 
 def _migrate(db: sqlite3.Connection, version: int) -> None:
     for number, script in enumerate(MIGRATIONS[version:], version + 1):
-        db.executescript(f"BEGIN; {script}; PRAGMA application_id={APPLICATION_ID}; PRAGMA user_version={number}; COMMIT")
+        db.executescript(
+            f"BEGIN; {script}; PRAGMA application_id={APPLICATION_ID}; PRAGMA user_version={number}; COMMIT"
+        )
 
 
 def is_damage(error: sqlite3.DatabaseError) -> bool:

@@ -225,6 +225,11 @@ class Prompt:
         return next((index for index in range(self.last, -1, -1) if self.blocks[index].turn < turn), None)
 
     @property
+    def answers_a_call(self) -> bool:
+        """Whether the newest turn brings tool results, and not just a prompt from the user."""
+        return bool(self.uses) and self.blocks[self.uses[-1].result].turn == self.turn
+
+    @property
     def ttl(self) -> int:
         """The TTL of the client's last marker."""
         return self.markers[max(self.markers)] if self.markers else FIVE_MINUTES

@@ -45,13 +45,16 @@ def relatives(db: Connection, root: int) -> list[tuple[int, Any]]:
 
 
 def frozen_rows(db: Connection, conversation: int) -> list[FrozenRow]:
-    rows = db.execute("SELECT kind, tool_use, source_sha256, recipe FROM frozen WHERE conversation = ?", (conversation,))
+    rows = db.execute(
+        "SELECT kind, tool_use, source_sha256, recipe FROM frozen WHERE conversation = ?", (conversation,)
+    )
     return [(kind, use, source, *json.loads(recipe)) for kind, use, source, recipe in rows]
 
 
 def change_frozen(db: Connection, conversation: int, gone: Iterable[tuple[str, str]], new: Iterable[FrozenRow]) -> None:
     db.executemany(
-        "DELETE FROM frozen WHERE conversation = ? AND kind = ? AND tool_use = ?", [(conversation, *key) for key in gone]
+        "DELETE FROM frozen WHERE conversation = ? AND kind = ? AND tool_use = ?",
+        [(conversation, *key) for key in gone],
     )
     db.executemany(
         "INSERT OR REPLACE INTO frozen VALUES (?, ?, ?, ?, ?)",

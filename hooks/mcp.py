@@ -65,7 +65,11 @@ def respond(line: bytes, tools: Tools) -> dict[str, Any] | None:
             raise RpcError(INVALID_REQUEST, "Invalid request")
         if (identity := message.get("id")) is None or "method" not in message:
             return None
-        return {"jsonrpc": "2.0", "id": identity, "result": _result(message["method"], _object(message.get("params")), tools)}
+        return {
+            "jsonrpc": "2.0",
+            "id": identity,
+            "result": _result(message["method"], _object(message.get("params")), tools),
+        }
     except RpcError as error:
         return {"jsonrpc": "2.0", "id": identity, "error": {"code": error.args[0], "message": error.args[1]}}
 

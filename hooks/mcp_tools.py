@@ -23,7 +23,11 @@ _RECENT_TRANSCRIPTS = 8
 
 
 def _tool(name: str, description: str, **properties: dict[str, Any]) -> dict[str, Any]:
-    return {"name": name, "description": description, "inputSchema": {"type": "object", "properties": properties}} | _READ_ONLY
+    return {
+        "name": name,
+        "description": description,
+        "inputSchema": {"type": "object", "properties": properties},
+    } | _READ_ONLY
 
 
 TOOLS = [
@@ -34,7 +38,11 @@ TOOLS = [
     )
     # Always loaded, because the API's placeholder cannot name it. Large, so that a result is never cut to a preview.
     | {"_meta": {"anthropic/alwaysLoad": True, "anthropic/maxResultSizeChars": 500_000}},
-    _tool("cachelane_stats", "What CacheLane has saved.", scope={"type": "string", "enum": ["session", "workspace", "all"]}),
+    _tool(
+        "cachelane_stats",
+        "What CacheLane has saved.",
+        scope={"type": "string", "enum": ["session", "workspace", "all"]},
+    ),
     _tool("cachelane_explain", "What CacheLane did with a turn, and why.", turn={"type": "integer"}),
     _tool("cachelane_health", "Whether CacheLane's proxy is running, and any problem that it has."),
 ]

@@ -8,8 +8,8 @@ import os
 import sys
 import time
 
-from cachelane.core import config as configs
 from cachelane.core import CacheLaneError, files, paths
+from cachelane.core import config as configs
 
 TYPE_CHECKING = False  # typing is slow to import
 if TYPE_CHECKING:

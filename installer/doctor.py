@@ -17,7 +17,7 @@ from cachelane.core import config as configs
 from cachelane.core.config import Config
 from cachelane.core.models import load_models
 from cachelane.installer import edits, install
-from cachelane.planner.lessons import COUNTING
+from cachelane.planner.counting import READINGS
 from cachelane.proxy import client
 from cachelane.reports import stats, words
 
@@ -49,7 +49,11 @@ def _config(_: Config) -> Finding:
 def _database(_: Config) -> Finding:
     path = paths.own(paths.DATABASE)
     if database.is_foreign():
-        return WARN, f"{path} is the older tool's", "None needed: it is set aside, whole, when the first turn is recorded."
+        return (
+            WARN,
+            f"{path} is the older tool's",
+            "None needed: it is set aside, whole, when the first turn is recorded.",
+        )
     turns = database.read(lambda db: db.execute("SELECT total(turns) FROM totals").fetchone()[0])
     if any(os.path.exists(place) and not os.access(place, os.W_OK) for place in (path, paths.home())):
         return FAIL, f"{path} is read-only", "Make it and its folder writable."
@@ -66,14 +70,24 @@ def _registration(config: Config) -> Finding:
     if not os.path.exists(program := shlex.split(hooks["SessionStart"][0]["command"])[0]):
         return FAIL, f"the hooks run {program}, which is gone", fix
     if edit.settings.data.get("disableAllHooks"):
-        return FAIL, "disableAllHooks is set, so nothing starts the proxy", "Unset it, or run `cachelane proxy` yourself."
+        return (
+            FAIL,
+            "disableAllHooks is set, so nothing starts the proxy",
+            "Unset it, or run `cachelane proxy` yourself.",
+        )
     if edit.record.hooks_only:
         return OK, "hooks only", ""
     env = edit.settings.section("env", like={})
     if env.get(edits.BASE_URL) != config.base_url:
         return WARN, f"the base URL is not {config.base_url}", f"Unless another proxy sends on to CacheLane: {fix}"
-    if config.upstream == Config().upstream and str(env.get("ENABLE_TOOL_SEARCH", os.environ.get("ENABLE_TOOL_SEARCH"))).lower() in ("none", "false", "0"):
-        return WARN, "tool search is not switched on, so prompts may be larger", 'Set env.ENABLE_TOOL_SEARCH to "true" in settings.json.'
+    if config.upstream == Config().upstream and str(
+        env.get("ENABLE_TOOL_SEARCH", os.environ.get("ENABLE_TOOL_SEARCH"))
+    ).lower() in ("none", "false", "0"):
+        return (
+            WARN,
+            "tool search is not switched on, so prompts may be larger",
+            'Set env.ENABLE_TOOL_SEARCH to "true" in settings.json.',
+        )
     return OK, "hooks, MCP server and base URL", ""
 
 
@@ -89,7 +103,11 @@ def _client_version(_: Config) -> Finding:
         return OK, "no session seen yet", ""
     version = b".".join(found[-1]).decode()
     if tuple(map(int, found[-1])) < OLDEST_FULL_CLIENT:
-        return WARN, f"{version} loses the 1M window behind a base URL", "Run `claude update`, or add [1m] to the model's name."
+        return (
+            WARN,
+            f"{version} loses the 1M window behind a base URL",
+            "Run `claude update`, or add [1m] to the model's name.",
+        )
     return OK, version, ""
 
 
@@ -97,7 +115,11 @@ def _daemon(config: Config) -> Finding:
     state, status = client.Daemon(config).ask("status")
     record = install.read_record()
     if state == client.OURS and status["database_problem"]:
-        return FAIL, f"it cannot write the database: {status['database_problem']}", f"Free disk space, or fix {paths.home()}."
+        return (
+            FAIL,
+            f"it cannot write the database: {status['database_problem']}",
+            f"Free disk space, or fix {paths.home()}.",
+        )
     if state == client.OURS:
         return OK, f"version {status['version']}, process {status['pid']}, port {status['port']}", ""
     if record and record.hooks_only:
@@ -105,9 +127,17 @@ def _daemon(config: Config) -> Finding:
     if state == client.FOREIGN:
         return FAIL, "the port is taken", client.port_conflict(config)
     if state == client.SILENT:
-        return FAIL, "running, but not answering", f"End the process; the next prompt starts another. See {paths.own(paths.LOG)}."
+        return (
+            FAIL,
+            "running, but not answering",
+            f"End the process; the next prompt starts another. See {paths.own(paths.LOG)}.",
+        )
     if not config["features.auto_proxy"]:
-        return FAIL, "not running, and features.auto_proxy is off", "Run `cachelane proxy`, or `cachelane config set features.auto_proxy true`."
+        return (
+            FAIL,
+            "not running, and features.auto_proxy is off",
+            "Run `cachelane proxy`, or `cachelane config set features.auto_proxy true`.",
+        )
     if b"cannot listen" in (files.read_bytes(paths.own(paths.LOG)) or b"").rstrip().rpartition(b"\n")[2]:
         return FAIL, f"it could not listen on {config.base_url}", "Run `cachelane config set proxy.port PORT`."
     return OK, "not running; the next prompt starts it (`cachelane proxy` runs it here)", ""
@@ -136,9 +166,18 @@ def _cache_reads(_: Config) -> Finding:
 
 def _mechanisms(_: Config) -> Finding:
     learned = database.read(recall.lessons).items()
-    down = [f"{name} on {key}: {why}" for key, lessons in learned for name, why in lessons["stood_down"].items() if name != COUNTING]
+    down = [
+        f"{name} on {key}: {why}"
+        for key, lessons in learned
+        for name, why in lessons["stood_down"].items()
+        if name not in READINGS
+    ]
     if down:
-        return WARN, "stood down: " + "; ".join(down), "If the upstream has changed since, run `cachelane doctor --forget`."
+        return (
+            WARN,
+            "stood down: " + "; ".join(down),
+            "If the upstream has changed since, run `cachelane doctor --forget`.",
+        )
     return OK, "none has stood down", ""
 
 

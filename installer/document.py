@@ -36,14 +36,18 @@ class Document:
             expected = type(like) if depth == len(keys) else dict
             value = value.get(key, expected())
             if not isinstance(value, expected):
-                raise CacheLaneError(f"{self.path}: {'.'.join(keys[:depth])} must be {'a list' if expected is list else 'an object'}")
+                raise CacheLaneError(
+                    f"{self.path}: {'.'.join(keys[:depth])} must be {'a list' if expected is list else 'an object'}"
+                )
         return value
 
     def rendered(self) -> bytes:
         raw = self.raw or b"{}\n"
         indent = re.search(rb'\n([ \t]+)"', raw)
         try:
-            text = json.dumps(self.data, indent=indent[1].decode() if indent else 2, ensure_ascii=False, allow_nan=False)
+            text = json.dumps(
+                self.data, indent=indent[1].decode() if indent else 2, ensure_ascii=False, allow_nan=False
+            )
         except ValueError as error:
             raise CacheLaneError(f"{self.path} holds a number that JSON cannot express") from error
         if raw.endswith(b"\n"):

@@ -64,7 +64,9 @@ def is_ours(entry: object) -> bool:
 
 def our_hooks(settings: Document, event: str) -> list[dict[str, Any]]:
     groups = [group for group in settings.section("hooks", event, like=[]) if isinstance(group, dict)]
-    return [hook for group in groups if isinstance(group.get("hooks"), list) for hook in group["hooks"] if is_ours(hook)]
+    return [
+        hook for group in groups if isinstance(group.get("hooks"), list) for hook in group["hooks"] if is_ours(hook)
+    ]
 
 
 class Editor:

@@ -18,7 +18,11 @@ from cachelane.installer.document import Document, locked
 from cachelane.installer.edits import BASE_URL, Editor, Record
 from cachelane.proxy import client
 
-_PLATFORMS = {"CLAUDE_CODE_USE_BEDROCK": "Bedrock", "CLAUDE_CODE_USE_VERTEX": "Vertex", "CLAUDE_CODE_USE_FOUNDRY": "Foundry"}
+_PLATFORMS = {
+    "CLAUDE_CODE_USE_BEDROCK": "Bedrock",
+    "CLAUDE_CODE_USE_VERTEX": "Vertex",
+    "CLAUDE_CODE_USE_FOUNDRY": "Foundry",
+}
 _DEFAULT_UPSTREAM = Config().upstream
 
 
@@ -43,7 +47,9 @@ def read_record() -> Record | None:
     if stored.get("format", 1) != 1:
         raise CacheLaneError(f"{record_path()} was written by a newer CacheLane; use that one")
     # The older tool of the same name has a file here too, without a format.
-    return Record(**{f.name: stored[f.name] for f in fields(Record) if f.name in stored}) if "format" in stored else None
+    return (
+        Record(**{f.name: stored[f.name] for f in fields(Record) if f.name in stored}) if "format" in stored else None
+    )
 
 
 def editor() -> Editor:
@@ -86,7 +92,9 @@ def _route(edit: Editor, config: Config, options: Options) -> list[str]:
         if not _variable(edit.settings, name):
             edit.set_variable(name, value)
     if options.keep_base_url:
-        return [f"Your base URL is kept. Point the proxy behind it at {config.base_url}, which sends on to {config.upstream}."]
+        return [
+            f"Your base URL is kept. Point the proxy behind it at {config.base_url}, which sends on to {config.upstream}."
+        ]
     edit.set_variable(BASE_URL, config.base_url)
     return [
         f"Claude Code's requests go through {config.base_url} to {config.upstream}.",
@@ -172,7 +180,9 @@ def uninstall(*, purge: bool) -> list[str]:
     except CacheLaneError:
         config = Config()
     with _editing() as edit:
-        if not edit.record.env and _is_own_address(str(edit.settings.section("env", like={}).get(BASE_URL)), config, edit.record):
+        if not edit.record.env and _is_own_address(
+            str(edit.settings.section("env", like={}).get(BASE_URL)), config, edit.record
+        ):
             gateway = None if config.upstream == _DEFAULT_UPSTREAM else config.upstream  # the record was lost
             edit.record.env[BASE_URL] = {"ours": edit.settings.data["env"][BASE_URL], "before": gateway}
         edit.remove_all()
@@ -207,5 +217,8 @@ def _purge() -> list[str]:
         with suppress(OSError):
             os.rmdir(paths.home())
     why = "the older tool's database, or a damaged one"
-    kept = [f"Left {paths.own(name)} ({why if name.startswith(paths.DATABASE) else 'not written by CacheLane'})" for name in left]
+    kept = [
+        f"Left {paths.own(name)} ({why if name.startswith(paths.DATABASE) else 'not written by CacheLane'})"
+        for name in left
+    ]
     return ["Deleted CacheLane's own files.", *kept]

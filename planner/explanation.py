@@ -39,13 +39,16 @@ def _markers(plan: Plan) -> list[dict[str, Any]]:
 
 def describe(planner: Planner, plan: Plan, predicted: dict[str, int]) -> dict[str, Any]:
     prompt, conversation = plan.prompt, plan.conversation
-    protection, stubs = Protection(prompt, conversation.references, planner.config), not conversation.model.checks_prefix
+    protection, stubs = (
+        Protection(prompt, conversation.references, planner.config),
+        not conversation.model.checks_prefix,
+    )
     pruned, may_prune = {use.id for use in plan.effect.pruned}, planner.may_prune(conversation, prompt, plan.traits)
 
     def state(use: Use) -> str:
         if use.id in pruned:
             return "pruned"
-        reason = protection.lasting_reason(use, keeps_reminders=stubs) or protection.passing_reason(use)
+        reason = protection.lasting_reason(use, singly=stubs) or protection.passing_reason(use)
         return "kept: " + (reason or ("pruning would not pay yet" if may_prune else "pruning is off"))
 
     def size(use: Use) -> int:
@@ -54,7 +57,14 @@ def describe(planner: Planner, plan: Plan, predicted: dict[str, int]) -> dict[st
     def entry(use: Use) -> dict[str, Any]:
         call, tokens = prompt.blocks[use.call], int(size(use) * conversation.scale)
         shrunk = use.result in plan.effect.results and use.id not in pruned
-        return {"id": use.id, "tool": use.tool, "path": call.path, "tokens": tokens, "shrunk": shrunk, "state": state(use)}
+        return {
+            "id": use.id,
+            "tool": use.tool,
+            "path": call.path,
+            "tokens": tokens,
+            "shrunk": shrunk,
+            "state": state(use),
+        }
 
     return {
         "regions": _regions(plan),

@@ -43,7 +43,7 @@ class Rules:
         if use.tool in self.excluded:
             return False
         result = prompt.blocks[use.result]
-        tiny = 0 < len(result.text) <= TINY_RESULT_BYTES >= len(encode(result.text)) and set(result.parts) == {"text"}
+        tiny = len(result.text) <= TINY_RESULT_BYTES >= len(encode(result.text)) and set(result.parts) <= {"text"}
         return use.tool in self.inputs or not tiny
 
     def blocks(self, use: Use) -> tuple[int, ...]:
@@ -95,11 +95,6 @@ class Effect:
             and not any(use.id in frozen.pruned or use.id in frozen.shrunk for use in prompt.uses[uses_seen:])
         )
 
-    def keep(self, prompt: Prompt, last: int, *, counts_all: bool) -> int:
-        """The `keep` that makes the API clear exactly up to the frontier, in a request that ends at block `last`."""
-        later = (use for use in prompt.uses[self.frontier :] if use.result <= last)
-        return sum(counts_all or self.frozen.rules.clears(prompt, use) for use in later)
-
 
 def _rewritten(block: Block, decision: Decision | None, pruned: dict[str, Decision]) -> str | None:
     if not decision or decision.source != sha(block.text):
@@ -114,7 +109,9 @@ def effect_of(frozen: Frozen, prompt: Prompt, *, may_rewrite: bool) -> Effect:
     blocks, changes, results, pruned, shrunk_tokens = prompt.blocks, [], {}, [], 0
     old = [use for use in prompt.uses if blocks[use.result].turn < prompt.turn]  # a rewind can make a pruned use newest
     decided = {use.id: frozen.pruned[use.id] for use in old if use.id in frozen.pruned}
-    frontier = max((n + 1 for n, use in enumerate(old) if use.id in decided and decided[use.id].kind == CLEAR), default=0)
+    frontier = max(
+        (n + 1 for n, use in enumerate(old) if use.id in decided and decided[use.id].kind == CLEAR), default=0
+    )
     for use in old[:frontier]:
         if frozen.rules.clears(prompt, use):
             pruned.append(use)

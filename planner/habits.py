@@ -22,6 +22,7 @@ _PRIOR_RETURNS = 2  # the weight of that curve in each span, as a number of retu
 _PRIOR_REQUESTS, _PRIOR_PAUSES = 40, ((600, 1.0), (1800, 0.4), (7200, 0.4))
 _MEMORY = 20_000  # requests; older history counts for half
 
+FLOOR, POWER = 0.1, 4
 REFETCH_TARGET, _REFETCH_PRIOR_REQUESTS = 0.006, 1000
 
 
@@ -106,4 +107,4 @@ class Habits:
         """Above 1 when the model asks for pruned text more often than the target, which makes pruning shyer."""
         prior = _REFETCH_PRIOR_REQUESTS
         rate = (self.refetches + REFETCH_TARGET * prior) / (self.requests + prior)
-        return max(0.2, (rate / REFETCH_TARGET) ** 2)
+        return max(FLOOR, (rate / REFETCH_TARGET) ** POWER)

@@ -55,7 +55,12 @@ def soonest(planner: Planner) -> float:
 def due(planner: Planner, thread: Thread) -> float:
     """When to call `decide` next; infinity for never."""
     plan = thread.plan
-    if not plan or not thread.may_ping or thread.waiting == NOTHING or not planner.may_ping(plan.conversation, plan.traits):
+    if (
+        not plan
+        or not thread.may_ping
+        or thread.waiting == NOTHING
+        or not planner.may_ping(plan.conversation, plan.traits)
+    ):
         return math.inf
     live = plan.conversation.cache.live(plan.layout, plan.at)
     pending = [entry for entry in _targets(planner, plan, live) if entry.expires > thread.considered_until]
@@ -78,7 +83,9 @@ def _ping_plan(plan: Plan, entry: Entry, live: list[Entry], now: float) -> Plan:
     return replace(plan, at=now, markers=markers, live=live, lookup=lookup, last=last, batch=None, reasons=[])
 
 
-def _most_valuable(planner: Planner, thread: Thread, plan: Plan, expiring: list[Entry], live: list[Entry], now: float) -> Entry | None:
+def _most_valuable(
+    planner: Planner, thread: Thread, plan: Plan, expiring: list[Entry], live: list[Entry], now: float
+) -> Entry | None:
     conversation, layout, terms = plan.conversation, plan.layout, planner.terms(plan)
     pruner = None
     if planner.may_prune(conversation, plan.prompt, plan.traits):

@@ -11,7 +11,6 @@ PARTIAL_PINGS = "partial pings"
 CONTEXT_EDITING = "context editing"
 REWRITING = "rewriting"
 WARM_PRUNING = "warm pruning"
-COUNTING = "counting only clearable uses"  # standing down from this means counting every use toward `keep`
 
 # The API may drop any entry early, so one miss proves nothing.
 MISSES_TO_STAND_DOWN = 3

@@ -19,7 +19,9 @@ def _spare_slot(prompt: Prompt) -> int | None:
     return in_head[0] if len(in_head) > 1 and len(prompt.markers) < MAX_MARKERS else None
 
 
-def place(prompt: Prompt, base: dict[int, int], live: list[Entry], anchor: int | None, long_until: int) -> dict[int, int]:
+def place(
+    prompt: Prompt, base: dict[int, int], live: list[Entry], anchor: int | None, long_until: int
+) -> dict[int, int]:
     """`base`, with markers that reach the cache, hold the anchor, and keep everything up to `long_until` for an hour."""
     markers = dict(sorted(base.items())[-MAX_MARKERS:])
     if not markers:

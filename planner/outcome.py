@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from cachelane.core import EXPAND_TOOL, OWN_TOOL_PREFIX, turn
-from cachelane.core.cache import NOWHERE, Layout, Lookup, look_up
+from cachelane.core.cache import NOWHERE, Layout, Lookup
 from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR
 from cachelane.core.reply import Reply
 from cachelane.core.turn import Turn
 from cachelane.core.usage import Usage
-from cachelane.planner import drift, lessons
+from cachelane.planner import counting, drift, lessons
 from cachelane.planner.habits import DELEGATE, NOTHING, TOOL, USER, Habits
 from cachelane.planner.state import Plan, Thread
 
@@ -107,19 +107,6 @@ def _relied_on(plan: Plan, pinged: bool) -> str:
     return lessons.MARKERS if plan.markers != plan.prompt.markers else ""
 
 
-def _check_clearing(plan: Plan, reply: Reply) -> None:
-    effect, prompt, learned = plan.effect, plan.prompt, plan.conversation.lessons
-    if not effect.cleared or not reply.whole or reply.cleared_uses == effect.cleared:
-        return
-    if learned.allows(lessons.COUNTING):
-        kept = effect.keep(prompt, plan.last, counts_all=False)
-        if reply.cleared_uses == sum(effect.frozen.rules.clears(prompt, use) for use in prompt.uses[: -kept or None]):
-            learned.stand_down(lessons.COUNTING, "the API counts every tool use toward `keep`")
-            return
-    reason = f"the API cleared {reply.cleared_uses} tool uses where {effect.cleared} were planned"
-    learned.stand_down(lessons.CONTEXT_EDITING, reason)
-
-
 def _unaided_usage(plan: Plan, usage: Usage, reply: Reply, unaided: Layout, lookup: Lookup, our_miss: bool) -> Usage:
     """What the API would have reported to plain Claude Code: measured where it can be, and estimated elsewhere."""
     layout, scale, own_tools = plan.layout, plan.conversation.scale, plan.prompt.own_tool_tokens
@@ -147,7 +134,9 @@ def _unaided_usage(plan: Plan, usage: Usage, reply: Reply, unaided: Layout, look
         plain = min(plain, usage.input if lookup.short == plan.lookup.short else int(unmarked))
     written = int(total) - read - plain
     long = plan.prompt.ttl == ONE_HOUR
-    return usage._replace(input=plain, cache_read=read, cache_write_5m=written * (not long), cache_write_1h=written * long)
+    return usage._replace(
+        input=plain, cache_read=read, cache_write_5m=written * (not long), cache_write_1h=written * long
+    )
 
 
 def _bill(plan: Plan, record: Turn, usage: Usage, unaided: Usage | None) -> None:
@@ -178,7 +167,8 @@ def answered(habits: Habits, thread: Thread, plan: Plan, reply: Reply, record: T
     missed, mechanism = _fell_short(plan, usage), _relied_on(plan, pinged)
     if mechanism and not plan.traits.side:
         conversation.lessons.note(mechanism, missed=missed)
-    _check_clearing(plan, reply)
+    if plan.effect.cleared and reply.whole:
+        counting.check(plan.effect, prompt, reply.cleared_uses, conversation.lessons)
     if missed and not record.cause and not plan.traits.side:
         record.cause = turn.UNKNOWN
     scale = usage.prompt / max(1, plan.layout.total)

@@ -13,12 +13,14 @@ from cachelane.planner.frozen import CLEAR, NOTHING_FROZEN, STUB, Frozen
 from cachelane.planner.habits import Habits
 from cachelane.planner.protection import Protection
 from cachelane.planner.pruning import Batch, Pruner, Terms, with_batch
-from cachelane.planner.state import Conversation, Plan, Traits, anchor_of
+from cachelane.planner.state import SPENDING_CAP, Conversation, Plan, Traits, anchor_of
 
 # A conversation that has gone on for long tends to go on for longer.
 REMAINING_BASE, REMAINING_PER_TURN, SUB_AGENT_SHARE = 20, 0.4, 0.5
 # A refetch also costs the user's time and the model's attention. It is priced as this many cached tokens.
 REFETCH_AVERSION = 2_000_000
+REFETCHED_TOKENS = 3000
+PRUNING_CAP = 1.025  # a prune is a bet on the session going on, so it gets less rope than a ping
 WARM_PRUNE_EVERY = 4  # turns; the sums change slowly, and a look costs time on each request
 
 
@@ -27,7 +29,9 @@ class Planner:
     config: Config
     habits: Habits = field(default_factory=Habits)
 
-    def plan(self, conversation: Conversation, prompt: Prompt, traits: Traits, now: float, *, decide: bool = True) -> Plan:
+    def plan(
+        self, conversation: Conversation, prompt: Prompt, traits: Traits, now: float, *, decide: bool = True
+    ) -> Plan:
         """With `decide` off, or for a side request, the frozen decisions are followed and none is made."""
         if self.config["proxy.relay_only"]:
             return self.untouched(conversation, prompt, traits, now)
@@ -51,16 +55,26 @@ class Planner:
         return Plan(conversation, traits, now, layout, effect, prompt.markers, live, lookup, prompt.last)
 
     def lay_out(
-        self, conversation: Conversation, prompt: Prompt, traits: Traits, now: float, frozen: Frozen, long_until: int = NOWHERE
+        self,
+        conversation: Conversation,
+        prompt: Prompt,
+        traits: Traits,
+        now: float,
+        frozen: Frozen,
+        long_until: int = NOWHERE,
     ) -> Plan:
         effect = conversation.effect(frozen, prompt)
         layout = Layout(prompt, effect.edits)
         live, placed = conversation.cache.live(layout, now), prompt.markers
         if traits.movable_markers and conversation.lessons.allows(lessons.MARKERS):
             if not placed and not traits.side:
-                least = max(self.config["thresholds.cache_min_tokens"], conversation.model.min_prefix) / conversation.scale
+                least = (
+                    max(self.config["thresholds.cache_min_tokens"], conversation.model.min_prefix) / conversation.scale
+                )
                 # One-off requests never read what they wrote, so they stop being marked once that costs too much.
-                placed = markers.injected(layout, least, tail=prompt.turn > 0 or conversation.account.affords(conversation.model, 0))
+                placed = markers.injected(
+                    layout, least, tail=prompt.turn > 0 or conversation.account.affords(conversation.model, 0)
+                )
             may_promote = conversation.lessons.allows(lessons.PROMOTION)
             if may_promote and self.config["proxy.cache_ttl"] == "1h":
                 long_until = prompt.last
@@ -110,22 +124,31 @@ class Planner:
         return frozen.without(needed) if needed else frozen
 
     def remaining_requests(self, plan: Plan) -> float:
-        return (REMAINING_BASE + REMAINING_PER_TURN * plan.prompt.turn) * (SUB_AGENT_SHARE if plan.traits.sub_agent else 1)
+        turn, share = plan.prompt.turn, SUB_AGENT_SHARE if plan.traits.sub_agent else 1
+        return (
+            REMAINING_BASE + REMAINING_PER_TURN * turn
+        ) * share + plan.conversation.references.tasks.promised_requests(turn)
 
     def _pause_cost(self, plan: Plan) -> float:
         """What pauses add to a 5-minute token's cost, per request. A sub-agent never waits for the user."""
         rates, pings = plan.conversation.model.rates, self.may_ping(plan.conversation, plan.traits)
-        return 0 if plan.traits.sub_agent else self.habits.short_tier_cost(rates.read, rates.write_5m - rates.read, pings=pings)
+        return (
+            0
+            if plan.traits.sub_agent
+            else self.habits.short_tier_cost(rates.read, rates.write_5m - rates.read, pings=pings)
+        )
 
     def terms(self, plan: Plan) -> Terms:
         rates, remaining = plan.conversation.model.rates, self.remaining_requests(plan)
         long = plan.markers and plan.markers[max(plan.markers)] == ONE_HOUR
+        write, aversion = rates.write_1h if long else rates.write_5m, REFETCH_AVERSION * self.habits.refetch_pressure()
         return Terms(
             read=rates.read,
-            write=rates.write_1h if long else rates.write_5m,
+            write=write,
             hold_if_cold=remaining * (rates.read + (0 if long else self._pause_cost(plan))),
             hold_if_warm=rates.read / (1 / remaining + self.habits.cold_starts_per_request()),
-            refetch=rates.read * (plan.layout.total + REFETCH_AVERSION * self.habits.refetch_pressure()),
+            refetch=rates.read * (plan.layout.total + aversion + remaining * REFETCHED_TOKENS)
+            + write * REFETCHED_TOKENS,
         )
 
     def pruner(self, plan: Plan, protection: Protection) -> Pruner:
@@ -136,14 +159,17 @@ class Planner:
         changed.batch, changed.reasons = plan.batch, [*plan.reasons, reason]
         return changed
 
-    def _within_cap(self, plan: Plan, instead_of: Plan, reserve: float = 0) -> bool:
+    def _within_cap(self, plan: Plan, instead_of: Plan, cap: float, reserve: float = 0, requests: int = 0) -> bool:
+        """Whether the session would be within `cap` of plain Claude Code's bill, if it ended after `requests` more."""
         if plan.cost + reserve <= instead_of.cost:
             return True
         conversation, prompt = plan.conversation, plan.prompt
         unaided = Layout(prompt, conversation.references.unaided)
         lookup = look_up(prompt, conversation.unaided_cache.live(unaided, plan.at), prompt.markers)
         baseline = conversation.model.rates.of_prompt(lookup.usage(unaided, conversation.scale))
-        return conversation.account.affords(conversation.model, plan.cost + reserve, baseline)
+        reads = requests * conversation.model.rates.read * conversation.scale
+        paid = plan.cost + reserve + reads * plan.layout.total
+        return conversation.account.affords(conversation.model, paid, baseline + reads * unaided.total, cap)
 
     def _pruned(self, plan: Plan, protection: Protection) -> Plan:
         conversation, prompt = plan.conversation, plan.prompt
@@ -161,14 +187,21 @@ class Planner:
     def is_time_to_look(self, plan: Plan) -> bool:
         if not plan.is_warm:
             return True
-        return not plan.prompt.turn % WARM_PRUNE_EVERY and plan.conversation.lessons.allows(lessons.WARM_PRUNING)
+        return (
+            not plan.prompt.answers_a_call or not plan.prompt.turn % WARM_PRUNE_EVERY
+        ) and plan.conversation.lessons.allows(lessons.WARM_PRUNING)
 
     def accepts(self, pruned: Plan, plan: Plan, batch: Batch) -> bool:
         """Checks a batch against the markers that it really gets, and against the session's cap."""
         terms, scale = self.terms(plan), plan.conversation.scale
-        later = batch.freed * (terms.hold_if_warm if batch.warm else terms.hold_if_cold) - batch.refetches * terms.refetch
-        reserve = batch.refetches * terms.read * plan.layout.total * scale
-        return pruned.cost - plan.cost < later * scale and self._within_cap(pruned, plan, reserve)
+        later = (
+            batch.freed * (terms.hold_if_warm if batch.warm else terms.hold_if_cold) - batch.refetches * terms.refetch
+        )
+        reserve = batch.refetches * (terms.read * pruned.layout.total + terms.write * REFETCHED_TOKENS) * scale
+        promised = plan.conversation.references.tasks.promised_requests(plan.prompt.turn)
+        return pruned.cost - plan.cost < later * scale and self._within_cap(
+            pruned, plan, PRUNING_CAP, reserve, promised
+        )
 
     def _shrunk(self, plan: Plan, protection: Protection) -> Plan:
         conversation, prompt, enabled = plan.conversation, plan.prompt, self.config.shrinkers
@@ -183,7 +216,11 @@ class Planner:
             fresh = max(fresh, conversation.sent[0] + 1)
         before = plan.effect.frozen
         frozen = conversation.shrinker.shrink(prompt, before, fresh, protection, enabled)
-        return plan if frozen is before else self._again(plan, frozen, f"shrank {len(frozen.shrunk) - len(before.shrunk)} new results")
+        return (
+            plan
+            if frozen is before
+            else self._again(plan, frozen, f"shrank {len(frozen.shrunk) - len(before.shrunk)} new results")
+        )
 
     def _promoted(self, plan: Plan) -> Plan:
         """Moves what is being written anyway to the 1-hour tier, where this user's pauses would cost more."""
@@ -206,6 +243,6 @@ class Planner:
             return plan
         promoted = self._again(plan, plan.effect.frozen, "wrote for an hour: pauses would cost more", until)
         rewrites_warm = promoted.lookup.hit < plan.lookup.hit and plan.lookup.hit >= 0
-        if promoted.markers == plan.markers or rewrites_warm or not self._within_cap(promoted, plan):
+        if promoted.markers == plan.markers or rewrites_warm or not self._within_cap(promoted, plan, SPENDING_CAP):
             return plan
         return promoted

@@ -24,6 +24,8 @@ EXPANDED_PATIENCE = 5  # an expanded result must be idle this many times longer 
 # gets edited; logs and prose seldom are. The chance fades as the file goes untouched.
 WRITTEN_RISK, READ_RISK, OTHER_RISK, PROSE_FACTOR = 0.15, 0.09, 0.02, 0.25
 FADING_TURNS, SATURATING_TOKENS = 35, 4000
+# Work in progress comes back to its files. A new prompt from the user often moves on to others.
+NEW_PROMPT_FACTOR, MID_WORK_FACTOR = 0.5, 2
 
 NEWEST, IN_USE = "newest turn", "in use"
 
@@ -33,6 +35,7 @@ class Protection:
         self._prompt, self._references, self._config = prompt, references, config
         self._reminders = set(references.reminders.values())
         self._patience = config["pruner.k"]
+        self._moment = MID_WORK_FACTOR if prompt.answers_a_call else NEW_PROMPT_FACTOR
 
     def chosen_by_user(self, call: Block) -> str:
         for key, reason in ("classification.exclude", "excluded"), ("classification.pin", "pinned"):
@@ -40,16 +43,18 @@ class Protection:
                 return reason
         return ""
 
-    def lasting_reason(self, use: Use, *, keeps_reminders: bool) -> str:
-        """Why this result is never pruned, if so. A stub can keep a reminder; the API's edit cannot."""
+    def lasting_reason(self, use: Use, *, singly: bool) -> str:
+        """Why this result is never pruned, if so. `singly` is true for stubs, which pick results one by one."""
         call, result = self._prompt.blocks[use.call], self._prompt.blocks[use.result]
         if use.tool in PROTECTED_TOOLS or "tool_reference" in result.parts:
             return "protected tool"
         if _USER_SPOKE in result.text[:500]:
             return "the user's answer"
-        if call.path.endswith(".md") and globs.matches(_INSTRUCTION_FILES, call.path):
-            return "instructions or a plan"
-        if use.id in self._reminders and not keeps_reminders:
+        if singly and call.path.endswith(".md") and globs.matches(_INSTRUCTION_FILES, call.path):
+            return (
+                "instruction file"  # an ordinary file, on disk: worth keeping only where that holds nothing else back
+            )
+        if use.id in self._reminders and not singly:  # a stub keeps the reminder itself
             return "holds a reminder"
         return self.chosen_by_user(call)
 
@@ -74,4 +79,4 @@ class Protection:
             chance *= PROSE_FACTOR
         idle = self._prompt.turn - max(call.turn, self._references.touched.get(call.path, 0))
         size = min(self._prompt.blocks[index].tokens, SATURATING_TOKENS)
-        return chance * math.sqrt(size / 1000) * math.exp(-idle / FADING_TURNS)
+        return self._moment * chance * math.sqrt(size / 1000) * math.exp(-idle / FADING_TURNS)

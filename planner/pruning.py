@@ -67,7 +67,7 @@ class Pruner:
                 continue
             size = self._layout.tokens(use.result) - self._layout.tokens(use.result - 1)
             freed = size - STUB_TOKENS - pointed_at.get(use.id, 0)
-            if freed > 0 and not protection.passing_reason(use) and not protection.lasting_reason(use, keeps_reminders=True):
+            if freed > 0 and not protection.passing_reason(use) and not protection.lasting_reason(use, singly=True):
                 candidates.append(Candidate(use, use.result, freed, protection.risk(use, use.result)))
         return sorted(candidates, key=lambda candidate: candidate.first)
 
@@ -87,7 +87,7 @@ class Pruner:
         candidates: list[Candidate] = []
         for use in uses:
             waiting = use is uses[-1] or protection.passing_reason(use)  # the API may not take `keep: 0`
-            if waiting or protection.lasting_reason(use, keeps_reminders=False):
+            if waiting or protection.lasting_reason(use, singly=False):
                 while candidates and blocks[candidates[-1].use.call].turn == blocks[use.call].turn:
                     candidates.pop()
                 return candidates, "" if waiting else use.tool
@@ -102,7 +102,11 @@ class Pruner:
         kept = tokens(max([entry.block for entry in live if entry.block < first], default=NOWHERE))
         lost = (tokens(live[-1].block) if live else 0) - kept
         warm = lost > (self._layout.total - kept) / 2
-        return lost * (terms.write - terms.read), terms.write + (terms.hold_if_warm if warm else terms.hold_if_cold), warm
+        return (
+            lost * (terms.write - terms.read),
+            terms.write + (terms.hold_if_warm if warm else terms.hold_if_cold),
+            warm,
+        )
 
     def _best_frontier(self, rules: Rules, candidates: list[Candidate], live: list[Entry], terms: Terms) -> Batch:
         blocks, best = self._prompt.blocks, Batch([], rules, 0, 0)
@@ -141,7 +145,9 @@ def stub(prompt: Prompt, use: Use) -> Decision:
     call, result = prompt.blocks[use.call], prompt.blocks[use.result]
     lines, others = result.text.count("\n") + 1, sum(part != "text" for part in result.parts)
     summary = f"{use.tool} {call.path or 'output'}, {lines} lines" + (f", {others} attachments" if others else "")
-    note = f'[Pruned to save tokens: {summary}. The source is intact. cachelane_expand(block_id="{use.id}") returns it.]'
+    note = (
+        f'[Pruned to save tokens: {summary}. The source is intact. cachelane_expand(block_id="{use.id}") returns it.]'
+    )
     cuts, at = [], 0
     for reminder in REMINDER.finditer(result.text):
         cuts.append((at, reminder.start(), f"{note}\n" if not cuts else "\n"))

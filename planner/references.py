@@ -13,12 +13,13 @@ from cachelane.core import OWN_TOOL_PREFIX
 from cachelane.core.cache import NO_EDITS, Edits
 from cachelane.core.prompt import CHARS_PER_TOKEN, Block, Prompt, encode
 from cachelane.planner.shrinkers import removed_by_hook
+from cachelane.planner.tasks import Tasks
 
 WRITING_TOOLS = "Edit", "MultiEdit", "NotebookEdit", "Write"
 REMINDER = re.compile(r"<system-reminder>(?!Warning: )(?:.*?</system-reminder>|.*)", re.DOTALL)
 SHORTEST_LINE, LINES_TRACED = 20, 6
 _UNCHANGED = re.compile(r"unchanged since (?:your |the )?last read", re.IGNORECASE)
-_NAME_BYTES = bytes(byte if chr(byte).isalnum() and byte < 128 or byte == ord("_") else 32 for byte in range(256))
+_NAME_BYTES = bytes(byte if (chr(byte).isalnum() and byte < 128) or byte == ord("_") else 32 for byte in range(256))
 _NAME = re.compile(rb"_|[a-z][A-Z]")
 _FILE_NAME = re.compile(r"(?<![\w-])[\w-]{1,80}\.\w{1,8}\b")
 
@@ -53,6 +54,7 @@ class References:
         self.relied_on: tuple[int, set[str]] = 0, set()  # reads that the client said still hold, and in which turn
         self.unaided = NO_EDITS  # turns this prompt into the one that plain Claude Code would have sent
         self.hook_tokens = 0
+        self.tasks = Tasks()
         self._by_file_name: dict[str, str] = {}
         self._calls: dict[str, Block] = {}
         self._unaided: list[tuple[int, int, int]] = []
@@ -70,7 +72,7 @@ class References:
             block = prompt.blocks[index]
             if block.kind == "tool_result":
                 self._read_result(index, block)
-            elif block.role == "assistant" and block.text:
+            elif block.role == "assistant" and (block.text or block.ref):
                 self._read_reply(index, block)
         if len(self._unaided) > known:
             self.unaided = Edits(self._unaided)
@@ -95,6 +97,7 @@ class References:
             self.used[use] = block.turn
         if block.kind == "tool_use":
             self._calls[block.ref] = block
+            self.tasks.note(block)
             if block.tool in WRITING_TOOLS:
                 self._hold(block, block, said)
             elif block.tool.startswith(OWN_TOOL_PREFIX):

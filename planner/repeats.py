@@ -64,7 +64,9 @@ class Repeats:
         for start, end, *_ in references:
             low, high = text.count("\n", 0, start), text.count("\n", 0, end) + 1
             lines[low:high] = [None] * (high - low)
-        label = f"{call.tool} {'result' if is_result else 'input'} {call.ref}" + (f" ({call.path})" if call.path else "")
+        label = f"{call.tool} {'result' if is_result else 'input'} {call.ref}" + (
+            f" ({call.path})" if call.path else ""
+        )
         source = Source(call.ref, sha, label, is_result, lines, first)
         windows = zip(lines, lines[1:], lines[2:], strict=False) if len(shown) >= SHORTEST_RUN else [tuple(lines)]
         for index, window in enumerate(windows):

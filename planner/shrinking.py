@@ -38,7 +38,11 @@ class Shrinker:
             decision = frozen.shrunk.get(use.id)
             if protection.chosen_by_user(call) == "excluded":
                 continue
-            if not decision and use.result >= fresh and (decision := self._decide(prompt, use, frozen, protection, enabled)):
+            if (
+                not decision
+                and use.result >= fresh
+                and (decision := self._decide(prompt, use, frozen, protection, enabled))
+            ):
                 decisions[use.id] = decision
             text = shrinkers.apply_stages(result.text, decision.stages) if decision else result.text
             self._repeats.add(call, text, sha(result.text), decision.references if decision else [], is_result=True)
@@ -51,7 +55,7 @@ class Shrinker:
         call, text = prompt.blocks[use.call], prompt.blocks[use.result].text
         if (
             use.tool.startswith(OWN_TOOL_PREFIX)
-            or protection.lasting_reason(use, keeps_reminders=True)
+            or protection.lasting_reason(use, singly=True)
             or shrinkers.removed_by_hook(text)
         ):
             return None

@@ -32,10 +32,10 @@ class Account:
         self.paid += paid * weight
         self.baseline += baseline * weight
 
-    def affords(self, model: Model, paid: float, baseline: float = 0) -> bool:
+    def affords(self, model: Model, paid: float, baseline: float = 0, cap: float = SPENDING_CAP) -> bool:
         after = Account(self.paid, self.baseline)
         after.add(model, paid, baseline)
-        return after.paid <= SPENDING_CAP * after.baseline
+        return after.paid <= cap * after.baseline
 
 
 class Traits(NamedTuple):

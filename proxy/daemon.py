@@ -147,7 +147,9 @@ class Daemon:
             await self._service.relay(exchange)
             return
         name = exchange.target.decode("latin-1").removeprefix(client.CONTROL)
-        if name != "hello" and not hmac.compare_digest(exchange.named.get(b"x-cachelane-token", b""), self._token.encode()):
+        if name != "hello" and not hmac.compare_digest(
+            exchange.named.get(b"x-cachelane-token", b""), self._token.encode()
+        ):
             exchange.refuse(401, "control requests need the token")
             return
         try:

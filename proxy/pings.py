@@ -28,7 +28,10 @@ def take_due(traffic: Traffic) -> list[Lane]:
 
 async def _send(upstream: Upstream, login: Login, outgoing: wire.Outgoing) -> tuple[int, Reply]:
     try:
-        async with asyncio.timeout(TIMEOUT_SECONDS), upstream.open(login.upstream, b"POST", login.target, *outgoing) as response:
+        async with (
+            asyncio.timeout(TIMEOUT_SECONDS),
+            upstream.open(login.upstream, b"POST", login.target, *outgoing) as response,
+        ):
             return response.status, await read_whole(response)
     except (UpstreamError, TimeoutError):
         return _NO_ANSWER, Reply()

@@ -19,7 +19,12 @@ LARGEST_HEAD = 256 << 10
 IDLE_SECONDS = 600  # longer than any client keeps a connection, so that we never close one as it is reused
 LINGER_SECONDS = 10
 _LOOPBACK_NAMES = b"127.0.0.1", b"localhost", b"[::1]"
-_ERROR_TYPES = {400: "invalid_request_error", 401: "authentication_error", 403: "permission_error", 413: "request_too_large"}
+_ERROR_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    403: "permission_error",
+    413: "request_too_large",
+}
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -54,7 +59,10 @@ class Exchange:
 
 
 def _error(status: int, message: str) -> object:
-    return {"type": "error", "error": {"type": _ERROR_TYPES.get(status, "api_error"), "message": f"CacheLane: {message}"}}
+    return {
+        "type": "error",
+        "error": {"type": _ERROR_TYPES.get(status, "api_error"), "message": f"CacheLane: {message}"},
+    }
 
 
 def _objection(exchange: Exchange) -> tuple[int, str] | None:
@@ -132,7 +140,9 @@ class Connection(asyncio.Protocol):
         """Closing while the client still sends would reset the connection before it reads why."""
         self._discarding, self._chunks = True, []
         if self._http.our_state in (h11.IDLE, h11.SEND_RESPONSE):
-            self.answer(status, _error(status, message), with_body=not self._exchange or self._exchange.method != b"HEAD")
+            self.answer(
+                status, _error(status, message), with_body=not self._exchange or self._exchange.method != b"HEAD"
+            )
         self._close_after(LINGER_SECONDS)
 
     def _advance(self) -> None:
@@ -182,7 +192,9 @@ class Connection(asyncio.Protocol):
             exchange.refuse(502, "internal error; see cachelane.log")
         if self._http.our_state is h11.SEND_BODY and self._http.their_http_version == b"1.0":
             # Without chunks, an orderly close would pass for the end of the reply.
-            self._transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self._transport.get_extra_info("socket").setsockopt(
+                socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
+            )
         if self._http.our_state is not h11.DONE or self._http.their_state is not h11.DONE or self._server.draining:
             self._transport.close()
             return

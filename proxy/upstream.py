@@ -36,7 +36,9 @@ class UpstreamError(Exception):
 
 
 def end_to_end(headers: Headers, also_drop: frozenset[bytes] = frozenset()) -> Headers:
-    listed = {name.strip() for key, value in headers if key.lower() == b"connection" for name in value.lower().split(b",")}
+    listed = {
+        name.strip() for key, value in headers if key.lower() == b"connection" for name in value.lower().split(b",")
+    }
     dropped = _HOP_BY_HOP | listed | also_drop
     return [(key, value) for key, value in headers if key.lower() not in dropped]
 
@@ -104,7 +106,9 @@ class Upstream:
         return self._pools[key]
 
     @asynccontextmanager
-    async def open(self, base: str, method: bytes, target: bytes, headers: Headers, body: bytes) -> AsyncIterator[Response]:
+    async def open(
+        self, base: str, method: bytes, target: bytes, headers: Headers, body: bytes
+    ) -> AsyncIterator[Response]:
         """Sends once, and never retries. Raises UpstreamError, also while the body is being read."""
         if not self._active and time.time() - self._used_at > POOL_SECONDS:
             await self.close()  # the pool's own clock stops while the machine sleeps

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from cachelane.core.prompt import ONE_HOUR
 from cachelane.core.request import Request
 from cachelane.core.rewrite import Changes, rewrite
-from cachelane.planner import lessons
+from cachelane.planner import counting
 from cachelane.planner.state import Plan, Traits
 from cachelane.proxy.server import Exchange, Headers
 
@@ -71,11 +71,11 @@ def _with_beta(headers: Headers, beta: bytes) -> Headers:
 
 
 def _clearing(plan: Plan) -> dict[str, object]:
-    counts_all = not plan.conversation.lessons.allows(lessons.COUNTING)
+    keep = counting.keep(plan.effect, plan.prompt, plan.last, plan.conversation.lessons)
     return {
         "type": "clear_tool_uses_20250919",
         "trigger": {"type": "input_tokens", "value": 1},  # always: `keep` alone sets the frontier
-        "keep": {"type": "tool_uses", "value": plan.effect.keep(plan.prompt, plan.last, counts_all=counts_all)},
+        "keep": {"type": "tool_uses", "value": keep},
         "exclude_tools": plan.effect.frozen.rules.excluded,
         "clear_tool_inputs": plan.effect.frozen.rules.inputs,
     }

@@ -81,4 +81,6 @@ def ranked(db: Connection, facts: Facts, bill: float, replay: dict[str, float] |
         if replay["cachelane_saves_usd"] > WORTH_A_PROXY * replay["direct_usd"]:
             trade = "Remote Control is off behind a proxy."
             found.append(_advice("Use CacheLane", replay["cachelane_saves_usd"], "cachelane install", trade))
-    return sorted((advice for advice in found if advice["usd"] > WORTH_MENTIONING * bill), key=lambda advice: -advice["usd"])
+    return sorted(
+        (advice for advice in found if advice["usd"] > WORTH_MENTIONING * bill), key=lambda advice: -advice["usd"]
+    )

@@ -18,17 +18,24 @@ _SAVED = "total(direct_usd - cachelane_usd)"
 
 
 def _rows(db: Connection, query: str) -> list[dict[str, Any]]:
-    return [{key: round(v, 6) if isinstance(v := row[key], float) else v for key in row.keys()} for row in db.execute(query)]  # noqa: SIM118
+    return [
+        {key: round(v, 6) if isinstance(v := row[key], float) else v for key in row.keys()} for row in db.execute(query)
+    ]
 
 
 def _by(db: Connection, name: str, expression: str, order: str, replay: bool) -> list[dict[str, Any]]:
     saved = f", {_SAVED} AS saved_usd" * replay
-    return _rows(db, f"SELECT {expression} AS {name}, count(*) AS requests, sum(usd) AS usd{saved} FROM counted GROUP BY 1 ORDER BY {order}")
+    return _rows(
+        db,
+        f"SELECT {expression} AS {name}, count(*) AS requests, sum(usd) AS usd{saved} FROM counted GROUP BY 1 ORDER BY {order}",
+    )
 
 
 def _replay(db: Connection) -> dict[str, Any]:
     query = f"total(direct_usd) AS direct_usd, {_SAVED} AS cachelane_saves_usd, "
-    query += "total(iif(sub_agent, 0, direct_usd - long_usd)) AS one_hour_saves_usd"  # the setting is for the main thread
+    query += (
+        "total(iif(sub_agent, 0, direct_usd - long_usd)) AS one_hour_saves_usd"  # the setting is for the main thread
+    )
     figures = _rows(db, f"SELECT {query} FROM counted")[0]
     for name in "cachelane", "one_hour":
         figures[f"{name}_saves_ratio"] = round(figures[f"{name}_saves_usd"] / (figures["direct_usd"] or 1), 4)
@@ -57,9 +64,15 @@ def run(transcripts: list[Path], config: Config, options: Options, progress: sou
         index.select()
         counts = index.facts.counts
         if counts["torn_lines"] and not counts["records"]:
-            raise CacheLaneError("this is not a Claude Code transcript: no line holds a record, as one JSON object in UTF-8")
-        sums = ", ".join(f"coalesce(sum({name}), 0) AS {name}, total({name}_usd) AS {name}_usd" for name in TOKEN_CLASSES)
-        totals = _rows(db, f"SELECT count(*) AS requests, count(usd) AS priced, total(usd) AS usd, {sums} FROM counted")[0]
+            raise CacheLaneError(
+                "this is not a Claude Code transcript: no line holds a record, as one JSON object in UTF-8"
+            )
+        sums = ", ".join(
+            f"coalesce(sum({name}), 0) AS {name}, total({name}_usd) AS {name}_usd" for name in TOKEN_CLASSES
+        )
+        totals = _rows(
+            db, f"SELECT count(*) AS requests, count(usd) AS priced, total(usd) AS usd, {sums} FROM counted"
+        )[0]
         replay = _replay(db) if options.replay and totals["priced"] else None
         sessions = _sessions(db, bool(replay))
         return {
@@ -72,9 +85,12 @@ def run(transcripts: list[Path], config: Config, options: Options, progress: sou
             "by_project": _by(db, "project", "project", "usd DESC", bool(replay)),
             "by_day": _by(db, "day", "date(at, 'unixepoch', 'localtime')", "day", bool(replay)),
             "rebuilds_by_cause": _rows(
-                db, "SELECT cause, count(*) AS count, total(cause_usd) AS usd FROM counted WHERE cause != '' GROUP BY 1 ORDER BY usd DESC"
+                db,
+                "SELECT cause, count(*) AS count, total(cause_usd) AS usd FROM counted WHERE cause != '' GROUP BY 1 ORDER BY usd DESC",
             ),
-            "rebuilds": _rows(db, "SELECT at, session, model, cause, cause_usd AS usd FROM counted WHERE cause != '' ORDER BY at"),
+            "rebuilds": _rows(
+                db, "SELECT at, session, model, cause, cause_usd AS usd FROM counted WHERE cause != '' ORDER BY at"
+            ),
             "replay": replay,
             "advice": advice.ranked(db, index.facts, totals["usd"], replay),
             "sessions": sessions,

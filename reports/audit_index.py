@@ -60,7 +60,12 @@ def _connect() -> sqlite3.Connection:
 class Index:
     def __init__(self, config: Config, options: Options) -> None:
         self._config, self._options, self._models = config, options, load_models()
-        self._signature = [VERSION, files.stamp(paths.own(paths.MODELS)), options.subscription, fingerprint(repr(config.values))]
+        self._signature = [
+            VERSION,
+            files.stamp(paths.own(paths.MODELS)),
+            options.subscription,
+            fingerprint(repr(config.values)),
+        ]
         self._habits = json.dumps(Habits().state())  # carried from each transcript to the next
         self.db, self.facts = _connect(), Facts()
         self.db.row_factory = sqlite3.Row
@@ -73,7 +78,12 @@ class Index:
         if self._options.replay:
             self._habits = json.dumps(planner.habits.state())
         counts = {"records": reader.records, "torn_lines": reader.torn, "unknown_records": reader.unknown}
-        return {"counts": counts, "tools": reader.tools, "called": sorted(scanner.called), "replayed": self._options.replay}
+        return {
+            "counts": counts,
+            "tools": reader.tools,
+            "called": sorted(scanner.called),
+            "replayed": self._options.replay,
+        }
 
     def add(self, path: Path, progress: sources.Progress) -> None:
         stamp = json.dumps([files.stamp(str(path)), self._signature])
@@ -83,7 +93,9 @@ class Index:
             number, self._habits = row["id"], row["habits"]
             progress(path.stat().st_size)
         else:
-            number = row["id"] if row else self.db.execute("INSERT INTO files (path) VALUES (?)", (str(path),)).lastrowid
+            number = (
+                row["id"] if row else self.db.execute("INSERT INTO files (path) VALUES (?)", (str(path),)).lastrowid
+            )
             self.db.execute("DELETE FROM replies WHERE file = ?", (number,))
             try:
                 facts = self._scan(path, number or 0, progress)

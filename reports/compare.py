@@ -61,7 +61,11 @@ class Clairvoyant:
         write, units, held, size, before = rates.write_1h if ttl == ONE_HOUR else rates.write_5m, 0.0, 0, 0, 0.0
         for turn, tokens, at in self._steps:
             held, lapses = max(0, held - gone[turn]), int((at - before) // ttl)
-            bridge = (write if lapses else rates.read) if self._profile.subscription else min(write, (lapses + 1) * rates.read)
+            bridge = (
+                (write if lapses else rates.read)
+                if self._profile.subscription
+                else min(write, (lapses + 1) * rates.read)
+            )
             units += held * bridge + (tokens - size) * write
             held, size, before = held + tokens - size, tokens, at
         return units
@@ -79,7 +83,9 @@ class Clairvoyant:
         return units * last.scale * last.model.prices.input / 1e6
 
 
-def run(transcripts: list[Path], config: Config, models: ModelTable, profile: Profile, progress: sources.Progress) -> dict[str, Any]:
+def run(
+    transcripts: list[Path], config: Config, models: ModelTable, profile: Profile, progress: sources.Progress
+) -> dict[str, Any]:
     model = models[profile.model]
     if not model.prices:
         raise CacheLaneError(f"{profile.model} has no price; add it to models.yaml")

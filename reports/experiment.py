@@ -20,7 +20,8 @@ class Phase(NamedTuple):
 def _cost_per_turn(db: Connection, phase: Phase) -> float | None:
     """A thread's first turn in a phase is left out: it pays for the switch, not for the phase."""
     rows = db.execute(
-        "SELECT session, agent, kind, cost_units FROM turns WHERE source = 'proxy' AND at >= ? AND at < ? ORDER BY at", phase[:2]
+        "SELECT session, agent, kind, cost_units FROM turns WHERE source = 'proxy' AND at >= ? AND at < ? ORDER BY at",
+        phase[:2],
     )
     switched, units, turns = set(), 0.0, 0
     for session, agent, kind, cost in rows:

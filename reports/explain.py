@@ -38,4 +38,6 @@ def turn(db: Connection, scope: Scope, number: int | None, top_blocks: int) -> d
 def recent_decisions(db: Connection, limit: int) -> list[dict[str, Any]]:
     rows = db.execute("SELECT turns.* FROM details JOIN turns ON id = turn ORDER BY turn DESC LIMIT ?", (limit,))
     fields = "session_id", "at", "model", "decisions", "results", "pruned_tokens", "predicted", "actual"
-    return [{name: described[name] for name in fields} for described in (_described(db, row) for row in rows.fetchall())]
+    return [
+        {name: described[name] for name in fields} for described in (_described(db, row) for row in rows.fetchall())
+    ]

@@ -33,7 +33,9 @@ def recorded(db: Connection, scope: stats.Scope) -> dict[str, Any]:
         f"WHERE day >= CAST(:since / {stats.DAY} AS INTEGER) AND {scope.where()} GROUP BY 1 ORDER BY 1 DESC LIMIT {MOST_DAYS}"
     )
     return {
-        "title": {"all": "All sessions", "workspace": scope.workspace, "session": f"Session {scope.session}"}[scope.name],
+        "title": {"all": "All sessions", "workspace": scope.workspace, "session": f"Session {scope.session}"}[
+            scope.name
+        ],
         "is_replay": False,
         "is_empty": not sessions,
         "figures": words.summary_rows(summary),
@@ -49,11 +51,18 @@ def recorded(db: Connection, scope: stats.Scope) -> dict[str, Any]:
 def audited(audit: dict[str, Any]) -> dict[str, Any]:
     replay = audit["replay"]
     figures = [("Requests", f"{audit['requests']:,}"), ("Paid, at API prices", words.dollars(audit["usd"]))]
-    figures.append(("Spent on cache rebuilds", words.dollars(sum(cause["usd"] for cause in audit["rebuilds_by_cause"]))))
+    figures.append(
+        ("Spent on cache rebuilds", words.dollars(sum(cause["usd"] for cause in audit["rebuilds_by_cause"])))
+    )
     for name, label in (("cachelane", "CacheLane"), ("one_hour", "The 1-hour setting")) if replay else ():
         share = words.percent(replay[f"{name}_saves_ratio"])
-        figures.append((f"{label} would save", f"{words.dollars(replay[f'{name}_saves_usd'])}, {share} of the input bill"))
-    days = [{"day": d["day"], "paid": (d["usd"] or 0) - d.get("saved_usd", 0), "saved": d.get("saved_usd", 0)} for d in audit["by_day"]]
+        figures.append(
+            (f"{label} would save", f"{words.dollars(replay[f'{name}_saves_usd'])}, {share} of the input bill")
+        )
+    days = [
+        {"day": d["day"], "paid": (d["usd"] or 0) - d.get("saved_usd", 0), "saved": d.get("saved_usd", 0)}
+        for d in audit["by_day"]
+    ]
     return {
         "title": f"Audit of {words.counted(audit['files'], 'transcript')}",
         "is_replay": True,

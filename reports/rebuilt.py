@@ -3,7 +3,8 @@ stand as opaque blocks that bring each request up to its recorded size."""
 
 from __future__ import annotations
 
-from cachelane.core import EXPAND_TOOL, prompt as prompts
+from cachelane.core import EXPAND_TOOL
+from cachelane.core import prompt as prompts
 from cachelane.core.models import Model
 from cachelane.core.prompt import CHARS_PER_TOKEN, Block, History, Prompt
 from cachelane.core.transcript import Step, read_blocks

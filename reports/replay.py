@@ -73,7 +73,9 @@ class Proxied:
         if not prompt.turn:
             self._conversations, self._said, self._fetched = {}, set(), {}
         if prompt.model not in self._conversations:
-            self._conversations[prompt.model] = Conversation(request.model, self._account, Lessons(), scale=request.scale)
+            self._conversations[prompt.model] = Conversation(
+                request.model, self._account, Lessons(), scale=request.scale
+            )
         return self._conversations[prompt.model]
 
     def send(self, request: Request) -> float:
@@ -84,7 +86,10 @@ class Proxied:
         reply = Reply()
         reply.whole, reply.usage = True, plan.predicted
         reply.calls = {block.ref: block.tool for block in request.reply if block.ref}
-        reply.cleared_uses, reply.cleared_tokens = plan.effect.cleared, int(plan.layout.edits.removed[-1] * request.scale)
+        reply.cleared_uses, reply.cleared_tokens = (
+            plan.effect.cleared,
+            int(plan.layout.edits.removed[-1] * request.scale),
+        )
         record = outcome.accepted(habits, self._thread, plan)
         outcome.answered(habits, self._thread, plan, reply, record, pinged=False)
         self.pruned += record.pruned_blocks
@@ -99,11 +104,15 @@ class Proxied:
                 continue
             names = references.names_in(block)
             if pruned:
-                lost += [use for name in names if name not in self._said and (use := index.holders.get(name, "")) in pruned]
+                lost += [
+                    use for name in names if name not in self._said and (use := index.holders.get(name, "")) in pruned
+                ]
                 needed |= {index.holder_of(block.path, line) for line in references.quoted_lines(block)}
             if block.tool not in references.WRITING_TOOLS:
                 self._said.update(names)
-        return {use for use in needed.union(lost if len(lost) > 1 else ()) if use in pruned and use not in self._fetched}
+        return {
+            use for use in needed.union(lost if len(lost) > 1 else ()) if use in pruned and use not in self._fetched
+        }
 
     def _refetch(self, plan: Plan, request: Request) -> float:
         needed = self._needed(plan, request.reply)
@@ -112,7 +121,9 @@ class Proxied:
         extra = Usage(cache_read=sum(self._fetched.values()))
         if needed:
             blocks = plan.prompt.blocks
-            fetched = {use.id: int(blocks[use.result].tokens * request.scale) for use in plan.effect.pruned if use.id in needed}
+            fetched = {
+                use.id: int(blocks[use.result].tokens * request.scale) for use in plan.effect.pruned if use.id in needed
+            }
             self._fetched |= fetched
             self.refetches += 1
             self._planner.habits.refetches += 1

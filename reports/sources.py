@@ -18,7 +18,9 @@ def find(places: list[str]) -> list[Path]:
     found: set[Path] = set()
     for place in places or [paths.claude("projects")]:
         if os.path.isdir(place):
-            found |= {path.resolve() for suffix in SUFFIXES for path in Path(place).rglob(f"*{suffix}") if path.is_file()}
+            found |= {
+                path.resolve() for suffix in SUFFIXES for path in Path(place).rglob(f"*{suffix}") if path.is_file()
+            }
         elif os.path.isfile(place):
             found.update(transcript.with_sub_agents(Path(place).resolve()))
         elif places:

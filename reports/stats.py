@@ -53,7 +53,9 @@ def resolve(db: Connection, name: str, session: str | None, folder: str, since: 
         exact = db.execute("SELECT id FROM sessions WHERE id = ?", (session,)).fetchall()
         found = exact or db.execute("SELECT id FROM sessions WHERE instr(id, ?) = 1 LIMIT 2", (session,)).fetchall()
         if len(found) != 1:
-            raise CacheLaneError(f"{'several sessions match' if found else 'no session matches'} {session!r}; see `cachelane sessions`")
+            raise CacheLaneError(
+                f"{'several sessions match' if found else 'no session matches'} {session!r}; see `cachelane sessions`"
+            )
         return Scope(session=found[0][0], since=since)
     if name == "all":
         return Scope(since=since)
@@ -68,7 +70,9 @@ def resolve(db: Connection, name: str, session: str | None, folder: str, since: 
 def _sums(db: Connection, scope: Scope) -> dict[str, float]:
     whole_days = f"SELECT {', '.join(f'total({name})' for name in TOTALS)} FROM totals WHERE day >= :day"
     first_day = f"SELECT {', '.join(f'total({part})' for part in TOTALS.values())} FROM turns WHERE at >= :since AND at < :day_start"
-    rows = [db.execute(f"{query} AND {scope.where()}", scope.parameters).fetchone() for query in (whole_days, first_day)]
+    rows = [
+        db.execute(f"{query} AND {scope.where()}", scope.parameters).fetchone() for query in (whole_days, first_day)
+    ]
     return {name: a + b for name, a, b in zip(TOTALS, *rows, strict=True)}
 
 
@@ -110,6 +114,7 @@ def sessions(db: Connection, scope: Scope, limit: int) -> list[dict[str, Any]]:
     """The latest sessions, newest first."""
     query = f"SELECT * FROM sessions WHERE last_at >= :since AND {scope.where('id')} ORDER BY last_at DESC LIMIT :limit"
     return [
-        summary(db, Scope(session=row["id"])) | {name: row[name] for name in ("workspace", "started_at", "last_at", "warm_until")}
+        summary(db, Scope(session=row["id"]))
+        | {name: row[name] for name in ("workspace", "started_at", "last_at", "warm_until")}
         for row in db.execute(query, scope.parameters | {"limit": limit}).fetchall()
     ]

@@ -51,7 +51,11 @@ def saving(summary: dict[str, Any]) -> str:
 def summary_rows(summary: dict[str, Any]) -> list[tuple[str, str]]:
     label = " (API-equivalent)" if summary["api_equivalent"] else ""
     unpriced = summary["unpriced_requests"]
-    rest = f", plus {counted(unpriced, 'request')} of unknown price" if unpriced and summary["paid_usd"] is not None else ""
+    rest = (
+        f", plus {counted(unpriced, 'request')} of unknown price"
+        if unpriced and summary["paid_usd"] is not None
+        else ""
+    )
     rows = [
         ("Turns", f"{summary['turns']:,}"),
         ("Cache hit ratio", percent(summary["cache_hit_ratio"])),
@@ -59,7 +63,10 @@ def summary_rows(summary: dict[str, Any]) -> list[tuple[str, str]]:
         ("Pruned blocks", f"{summary['pruned_blocks']:,}, {summary['expands']:,} expanded again"),
         ("Shrunk", counted(summary["shrunk_tokens"], "token")),
         (f"Paid{label}", dollars(summary["paid_usd"]) + rest),
-        (f"Saved{label}", f"{dollars(summary['saved_usd'])}, {percent(summary['savings_ratio'])} of plain Claude Code's input bill"),
+        (
+            f"Saved{label}",
+            f"{dollars(summary['saved_usd'])}, {percent(summary['savings_ratio'])} of plain Claude Code's input bill",
+        ),
     ]
     if events := [f"{name} {count:,}" for name, count in summary["events"].items() if count]:
         rows.append(("Events", ", ".join(events)))

@@ -1,0 +1,75 @@
+"""Runs the generated session through the real proxy to the stand-in API, on loopback, in a throwaway home."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import tempfile
+from typing import Any
+from unittest import mock
+
+from cachelane.core import database
+from cachelane.core.config import Config, upstream_settings
+from cachelane.core.models import load_models
+from cachelane.demo.api import Api, Json
+from cachelane.demo.session import Chat, working_day
+from cachelane.proxy.clock import Clock
+from cachelane.proxy.relay import read_whole
+from cachelane.proxy.server import Exchange, Server
+from cachelane.proxy.service import Service
+from cachelane.reports import stats
+
+TICK_SECONDS, EVENING_SECONDS = 10, 6 * 3600
+
+
+async def pass_time(service: Service, seconds: float) -> None:
+    for tick in [TICK_SECONDS] * int(seconds // TICK_SECONDS) + [seconds % TICK_SECONDS]:
+        service.clock.skip(tick)
+        await service.send_due_pings()
+
+
+async def _run() -> dict[str, Any]:
+    clock, chat = Clock(), Chat()
+    proxied, direct = Api(clock.now), Api(clock.now)
+    reply: list[Json] = []
+
+    async def serve(exchange: Exchange) -> None:
+        status, kind, body = proxied.answer(exchange.body, lambda: reply)
+        exchange.start(status, [(b"content-type", kind.encode()), (b"content-length", b"%d" % len(body))])
+        await exchange.write(body)
+        exchange.finish()
+
+    api = Server(serve)
+    service = Service(Config(), upstream_settings(f"http://127.0.0.1:{await api.listen('127.0.0.1', 0)}"), clock)
+    await service.start()
+    proxy = Server(service.relay)
+    url = f"http://127.0.0.1:{await proxy.listen('127.0.0.1', 0)}"
+    headers = [(name.encode(), value.encode()) for name, value in chat.headers().items()]
+    for pause, reply[:] in working_day(chat):
+        await pass_time(service, pause)
+        direct.bill(body := chat.body())
+        async with service.upstream.open(url, b"POST", b"/v1/messages", headers, body) as response:
+            await read_whole(response)
+    await pass_time(service, EVENING_SECONDS)  # the pings after the last request are paid for too
+    await service.close()
+    for server in proxy, api:
+        server.stop_listening()
+        await server.drained()
+    model = load_models()[chat.model]
+    bills = {
+        name: sum(model.dollars(usage, clock.now()) or 0 for usage in side.bills)
+        for name, side in (("direct", direct), ("cachelane", proxied))
+    }
+    summary = database.read(lambda db: stats.summary(db, stats.Scope()))
+    return {
+        "generated": True,
+        "model": chat.model,
+        "input_usd": bills,
+        "saved_ratio": 1 - bills["cachelane"] / bills["direct"],
+        "stats": summary,
+    }
+
+
+def run() -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as home, mock.patch.dict(os.environ, CACHELANE_HOME=home, no_proxy="*"):
+        return asyncio.run(_run())
