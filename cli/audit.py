@@ -83,9 +83,7 @@ def _print(result: dict[str, Any], report: dict[str, Any]) -> None:
     if result["replay"]:
         terminal.say("", result["replay"]["verdict"], MODELLED)
     if result["unpriced_requests"]:
-        terminal.say(
-            f"Not in the dollar figures: {words.counted(result['unpriced_requests'], 'request')} on models without a price."
-        )
+        terminal.say(f"Requests left out of the dollar figures, for want of a price: {result['unpriced_requests']:,}")
 
 
 def show(options: Namespace) -> None:
@@ -101,9 +99,8 @@ def show(options: Namespace) -> None:
     if result["requests"]:
         _print(result, report)
     else:
-        terminal.say(
-            f"No replies were found in {', '.join(options.paths) or paths.claude('projects')}{' since then' * bool(options.since)}."
-        )
+        places = ", ".join(options.paths) or paths.claude("projects")
+        terminal.say(f"No replies were found in {places}{' since then' * bool(options.since)}.")
     if any(skipped := result["skipped"].values()):
         terminal.say("Skipped {} and {}.".format(*map(words.counted, skipped, ("torn line", "unknown record"))))
     if written:

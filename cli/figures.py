@@ -105,7 +105,8 @@ def show_turn(options: Namespace) -> None:
         terminal.show_json(turn)
         return
     terminal.say(
-        f"Turn {turn['turn']} of {turn['turns']} in session {turn['session_id']}, {words.moment(turn['at'])}, {turn['model']}"
+        f"Turn {turn['turn']} of {turn['turns']} in session {turn['session_id']}, "
+        f"{words.moment(turn['at'])}, {turn['model']}"
     )
     terminal.say(f"Paid {words.dollars(turn['paid_usd'])}, saved {words.dollars(turn['saved_usd'])}.")
     if turn["cause"]:

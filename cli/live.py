@@ -63,7 +63,8 @@ def _dashboard_lines(db: Connection) -> list[str]:
     state = client.Daemon(configs.load_or_last_good()).ask(timeout=0.5)[0]
     sessions = stats.sessions(db, day, 5)
     return [
-        f"CacheLane  proxy {'running' if state == client.OURS else 'not running'}  last 24 hours: {words.saving(stats.summary(db, day))}",
+        f"CacheLane  proxy {'running' if state == client.OURS else 'not running'}  "
+        f"last 24 hours: {words.saving(stats.summary(db, day))}",
         "",
         *_session_lines(_running(db)),
         "",
@@ -119,7 +120,8 @@ def ab_test(options: Namespace) -> None:
         return
     low, high = result["interval_95"]
     terminal.say(
-        f"Saved per turn: {words.percent(result['saved'])} (95% interval {words.percent(low)} to {words.percent(high)})."
+        f"Saved per turn: {words.percent(result['saved'])} "
+        f"(95% interval {words.percent(low)} to {words.percent(high)})."
     )
     if low < 0 < high:
         terminal.say("The interval includes zero, so this run shows no difference. More or longer phases narrow it.")

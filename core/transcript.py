@@ -14,9 +14,11 @@ from cachelane.core.usage import Usage, read_usage
 
 SUFFIXES = ".jsonl", ".jsonl.xz"
 LONGEST_LINE = 128 << 20  # no request can be larger
-_IGNORED = frozenset(
-    ["api-request-blob", "attachment", "atis-latch", "call-started", "cost-state", "custom-title", "ai-title", "agent-name", "last-prompt", "mode", "file-history-snapshot", "permission-mode", "pr-link", "progress", "queue-operation", "summary", "system", "tag", "tools-used"]
-)
+_IGNORED = {
+    *("agent-name", "ai-title", "api-request-blob", "atis-latch", "attachment", "call-started", "cost-state"),
+    *("custom-title", "file-history-snapshot", "last-prompt", "mode", "permission-mode", "pr-link", "progress"),
+    *("queue-operation", "summary", "system", "tag", "tools-used"),
+}
 
 
 @dataclass(slots=True)

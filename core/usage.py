@@ -27,6 +27,13 @@ class Usage(NamedTuple):
     def written(self) -> int:
         return self.cache_write_5m + self.cache_write_1h
 
+    def plus(self, *, read: int = 0, written: int = 0, long: bool = False) -> "Usage":
+        return self._replace(
+            cache_read=self.cache_read + read,
+            cache_write_5m=self.cache_write_5m + written * (not long),
+            cache_write_1h=self.cache_write_1h + written * long,
+        )
+
 
 TOKEN_CLASSES = Usage._fields[:5]
 

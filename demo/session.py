@@ -12,7 +12,7 @@ from cachelane.core.rewrite import dump
 
 Json = dict[str, Any]
 PAUSES = 0, 90, 420, 40, 900, 200, 9000, 60, 500  # seconds before each of the user's prompts
-_WORDS = ["self", "return", "value", "index", "total", "result", "error", "buffer", "config", "request", "update", "parse", "length", "items"]
+_WORDS = ["self", "return", "value", "index", "total", "result", "error", "buffer", "config", "request", "items"]
 
 
 class Chat:

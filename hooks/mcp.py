@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import signal
 import sys
 import threading
 import time
@@ -102,10 +101,8 @@ def main() -> int:
     window = Window()
     tools = Tools(window.daemon)
     threading.Thread(target=window.keep_alive, args=(tools.session,), daemon=True).start()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt, BrokenPipeError):
         while line := sys.stdin.buffer.readline(LONGEST_MESSAGE):
             if line.strip() and (answer := respond(line, tools)):
                 print(json.dumps(answer), flush=True)
-    window.daemon().ask("window_closed", {"session": tools.session}, timeout=0.5)
     return 0

@@ -37,10 +37,7 @@ def _turn(step: transcript.Step, session: str, models: ModelTable, carried: int,
     turn = unaided_turn(model, Turn(step.at, session, step.agent, "turn", step.model, step.id, "transcript", usage))
     if carried or new:
         read = carried if usage.cache_read > usage.written else 0
-        tier = "cache_write_1h" if usage.cache_write_1h else "cache_write_5m"
-        unaided = usage._replace(
-            cache_read=usage.cache_read + read, **{tier: getattr(usage, tier) + carried + new - read}
-        )
+        unaided = usage.plus(read=read, written=carried + new - read, long=usage.cache_write_1h > 0)
         turn.baseline_units, turn.shrunk_tokens = model.rates.of_prompt(unaided), new
         if turn.paid_usd is not None:
             turn.saved_usd = (model.dollars(unaided, step.at) or 0) - turn.paid_usd

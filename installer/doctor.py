@@ -152,7 +152,8 @@ def _fallbacks(_: Config) -> Finding:
 
 
 def _recent_reads(db: Connection) -> list[int]:
-    query = "SELECT cache_read FROM turns WHERE kind = 'turn' AND input + cache_read + cache_write_5m + cache_write_1h > 4096"
+    query = "SELECT cache_read FROM turns WHERE kind = 'turn'"
+    query += " AND input + cache_read + cache_write_5m + cache_write_1h > 4096"  # shorter prompts may not be cached
     return [row[0] for row in db.execute(f"{query} ORDER BY id DESC LIMIT {RECENT_TURNS}")]
 
 

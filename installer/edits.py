@@ -166,7 +166,7 @@ def differences(edit: Editor) -> list[str]:
     for document in edit.settings, edit.state:
         before = Document(document.path).data
         for name, value in document.data.items():
-            old = before.get(name) if isinstance(before.get(name), dict) else {}
+            old = before[name] if isinstance(before.get(name), dict) else {}
             if value != before.get(name):
                 lines += [f"  {name}.{key}" for key in {**old, **value} if value.get(key) != old.get(key)]
     return lines

@@ -92,9 +92,7 @@ def _route(edit: Editor, config: Config, options: Options) -> list[str]:
         if not _variable(edit.settings, name):
             edit.set_variable(name, value)
     if options.keep_base_url:
-        return [
-            f"Your base URL is kept. Point the proxy behind it at {config.base_url}, which sends on to {config.upstream}."
-        ]
+        return [f"Your base URL is kept. Point its proxy at {config.base_url}, which sends on to {config.upstream}."]
     edit.set_variable(BASE_URL, config.base_url)
     return [
         f"Claude Code's requests go through {config.base_url} to {config.upstream}.",
@@ -120,7 +118,7 @@ def _plan(edit: Editor, options: Options) -> tuple[Config, list[str]]:
         for name in record.env:
             edit.restore_variable(name)
         notes = [f"Hooks only, because {reason}. Turns are recorded and command output is tidied, with no proxy."]
-    elif client.Daemon(config).ask()[0] == client.FOREIGN:
+    elif not options.dry_run and client.Daemon(config, installing=True).ask()[0] == client.FOREIGN:
         raise CacheLaneError(client.port_conflict(config))
     else:
         notes = _route(edit, config, options)
@@ -156,7 +154,7 @@ def install(options: Options) -> list[str]:
         files.write_json(record_path(), asdict(edit.record))  # before the edits, so that any of them can be undone
         edit.state.save()
         edit.settings.save()
-    client.Daemon(config).ask("relay_only", {"seconds": 0})  # a daemon left from an uninstall takes up its work again
+    client.Daemon(config).ask("install")  # a daemon left from an uninstall takes up its work again
     return [*changes, *notes]
 
 

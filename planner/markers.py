@@ -22,7 +22,7 @@ def _spare_slot(prompt: Prompt) -> int | None:
 def place(
     prompt: Prompt, base: dict[int, int], live: list[Entry], anchor: int | None, long_until: int
 ) -> dict[int, int]:
-    """`base`, with markers that reach the cache, hold the anchor, and keep everything up to `long_until` for an hour."""
+    """`base`, with markers that reach the cache, hold the anchor, and keep all up to `long_until` for an hour."""
     markers = dict(sorted(base.items())[-MAX_MARKERS:])
     if not markers:
         return markers

@@ -1,4 +1,4 @@
-"""Takes in what the API did with a planned request: checks the prediction, learns, and bills it beside plain Claude Code."""
+"""Takes in what the API did with a plan: checks the prediction, learns, and bills it beside plain Claude Code."""
 
 from __future__ import annotations
 
@@ -60,6 +60,7 @@ def accepted(habits: Habits, thread: Thread, plan: Plan) -> Turn:
         habits.note_request(plan.at - since)
     _weigh_long_tier(thread, plan, plan.at - since, record)
     conversation.last_at = plan.at
+    conversation.cold_starts += record.cause == turn.IDLE_EXPIRY
     thread.plan, thread.waiting, thread.may_ping, thread.compacted = plan, TOOL, True, False
     thread.pings, thread.considered_until = 0, 0
     record.pruned_blocks = len(plan.batch.uses) if plan.batch else 0
@@ -132,11 +133,8 @@ def _unaided_usage(plan: Plan, usage: Usage, reply: Reply, unaided: Layout, look
     if plan.prompt.markers:
         unmarked = scale * (unaided.total - unaided.tokens(lookup.short))
         plain = min(plain, usage.input if lookup.short == plan.lookup.short else int(unmarked))
-    written = int(total) - read - plain
-    long = plan.prompt.ttl == ONE_HOUR
-    return usage._replace(
-        input=plain, cache_read=read, cache_write_5m=written * (not long), cache_write_1h=written * long
-    )
+    uncached = usage._replace(input=plain, cache_read=0, cache_write_5m=0, cache_write_1h=0)
+    return uncached.plus(read=read, written=int(total) - read - plain, long=plan.prompt.ttl == ONE_HOUR)
 
 
 def _bill(plan: Plan, record: Turn, usage: Usage, unaided: Usage | None) -> None:
@@ -191,7 +189,7 @@ def answered(habits: Habits, thread: Thread, plan: Plan, reply: Reply, record: T
         shrunk = plan.effect.shrunk_tokens + conversation.references.hook_tokens
         record.shrunk_tokens = int(scale * max(0, shrunk - conversation.shrunk_tokens))
         conversation.shrunk_tokens = shrunk
-        record.warm_until = plan.at + plan.markers[max(plan.markers)] if plan.markers else 0
+        record.warm_until = plan.at + plan.ttl
 
 
 def pinged(thread: Thread, ping: Plan, usage: Usage) -> Turn:
@@ -206,7 +204,7 @@ def pinged(thread: Thread, ping: Plan, usage: Usage) -> Turn:
     if thread.plan and thread.plan.prompt is ping.prompt:
         conversation.cache.record(ping.layout, ping.live, ping.markers, ping.lookup, ping.at)
         thread.pings, thread.pinged_at, thread.may_ping = thread.pings + 1, ping.at, not missed
-        record.warm_until = ping.at + ping.markers[max(ping.markers)] if whole else 0
+        record.warm_until = ping.at + ping.ttl if whole else 0
     return record
 
 

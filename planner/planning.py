@@ -18,9 +18,10 @@ from cachelane.planner.state import SPENDING_CAP, Conversation, Plan, Traits, an
 # A conversation that has gone on for long tends to go on for longer.
 REMAINING_BASE, REMAINING_PER_TURN, SUB_AGENT_SHARE = 20, 0.4, 0.5
 # A refetch also costs the user's time and the model's attention. It is priced as this many cached tokens.
-REFETCH_AVERSION = 2_000_000
-REFETCHED_TOKENS = 3000
-PRUNING_CAP = 1.025  # a prune is a bet on the session going on, so it gets less rope than a ping
+REFETCH_AVERSION = 500_000
+SURE_REQUESTS = 3  # a session seldom ends sooner than this after any given request
+# A warm prune is a bet that the session goes on. It must be nearly repaid by the requests that are as good as certain.
+PRUNING_CAP = 1.025
 WARM_PRUNE_EVERY = 4  # turns; the sums change slowly, and a look costs time on each request
 
 
@@ -140,15 +141,16 @@ class Planner:
 
     def terms(self, plan: Plan) -> Terms:
         rates, remaining = plan.conversation.model.rates, self.remaining_requests(plan)
-        long = plan.markers and plan.markers[max(plan.markers)] == ONE_HOUR
+        long = plan.ttl == ONE_HOUR
         write, aversion = rates.write_1h if long else rates.write_5m, REFETCH_AVERSION * self.habits.refetch_pressure()
+        # Sessions differ more than users do, so this one's own long pauses count too.
+        cold_rate = max(self.habits.cold_starts_per_request(), plan.conversation.cold_starts / (plan.prompt.turn + 1))
         return Terms(
             read=rates.read,
             write=write,
             hold_if_cold=remaining * (rates.read + (0 if long else self._pause_cost(plan))),
-            hold_if_warm=rates.read / (1 / remaining + self.habits.cold_starts_per_request()),
-            refetch=rates.read * (plan.layout.total + aversion + remaining * REFETCHED_TOKENS)
-            + write * REFETCHED_TOKENS,
+            hold_if_warm=rates.read / (1 / remaining + cold_rate),
+            refetch=rates.read * (plan.layout.total + aversion),
         )
 
     def pruner(self, plan: Plan, protection: Protection) -> Pruner:
@@ -194,13 +196,14 @@ class Planner:
     def accepts(self, pruned: Plan, plan: Plan, batch: Batch) -> bool:
         """Checks a batch against the markers that it really gets, and against the session's cap."""
         terms, scale = self.terms(plan), plan.conversation.scale
-        later = (
-            batch.freed * (terms.hold_if_warm if batch.warm else terms.hold_if_cold) - batch.refetches * terms.refetch
-        )
-        reserve = batch.refetches * (terms.read * pruned.layout.total + terms.write * REFETCHED_TOKENS) * scale
-        promised = plan.conversation.references.tasks.promised_requests(plan.prompt.turn)
-        return pruned.cost - plan.cost < later * scale and self._within_cap(
-            pruned, plan, PRUNING_CAP, reserve, promised
+        later = (batch.freed - batch.returning) * (terms.hold_if_warm if batch.warm else terms.hold_if_cold)
+        if (pruned.cost - plan.cost) / scale >= later - batch.returning * terms.write - batch.refetches * terms.refetch:
+            return False
+        promised = SURE_REQUESTS + plan.conversation.references.tasks.promised_requests(plan.prompt.turn)
+        refetching = batch.refetches * terms.read * pruned.layout.total
+        refetching += batch.returning * (terms.write + promised * terms.read)
+        return self._within_cap(pruned, plan, SPENDING_CAP) and self._within_cap(
+            pruned, plan, PRUNING_CAP, refetching * scale, promised
         )
 
     def _shrunk(self, plan: Plan, protection: Protection) -> Plan:

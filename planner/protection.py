@@ -24,8 +24,8 @@ EXPANDED_PATIENCE = 5  # an expanded result must be idle this many times longer 
 # gets edited; logs and prose seldom are. The chance fades as the file goes untouched.
 WRITTEN_RISK, READ_RISK, OTHER_RISK, PROSE_FACTOR = 0.15, 0.09, 0.02, 0.25
 FADING_TURNS, SATURATING_TOKENS = 35, 4000
-# Work in progress comes back to its files. A new prompt from the user often moves on to others.
-NEW_PROMPT_FACTOR, MID_WORK_FACTOR = 0.5, 2
+# In the middle of a piece of work, the files of the last few turns are far likelier to be needed.
+WORKING_SET_FACTOR, WORKING_SET_TURNS = 4, 10
 
 NEWEST, IN_USE = "newest turn", "in use"
 
@@ -35,7 +35,7 @@ class Protection:
         self._prompt, self._references, self._config = prompt, references, config
         self._reminders = set(references.reminders.values())
         self._patience = config["pruner.k"]
-        self._moment = MID_WORK_FACTOR if prompt.answers_a_call else NEW_PROMPT_FACTOR
+        self._working_set = WORKING_SET_FACTOR if prompt.answers_a_call else 0
 
     def chosen_by_user(self, call: Block) -> str:
         for key, reason in ("classification.exclude", "excluded"), ("classification.pin", "pinned"):
@@ -79,4 +79,5 @@ class Protection:
             chance *= PROSE_FACTOR
         idle = self._prompt.turn - max(call.turn, self._references.touched.get(call.path, 0))
         size = min(self._prompt.blocks[index].tokens, SATURATING_TOKENS)
-        return self._moment * chance * math.sqrt(size / 1000) * math.exp(-idle / FADING_TURNS)
+        freshness = math.exp(-idle / FADING_TURNS) + self._working_set * math.exp(-idle / WORKING_SET_TURNS)
+        return chance * math.sqrt(size / 1000) * freshness

@@ -14,6 +14,7 @@ from cachelane.core.prompt import Prompt, Use, text_tokens
 from cachelane.planner.frozen import CLEAR, CLEARED_TOKENS, STUB, Decision, Effect, Frozen, Rules, sha
 from cachelane.planner.protection import PROTECTED_TOOLS, Protection
 from cachelane.planner.references import REMINDER, WRITING_TOOLS
+from cachelane.planner.shrinkers import Cut
 
 SMALLEST_BATCH = 2000  # tokens
 STUB_TOKENS = 70
@@ -37,6 +38,7 @@ class Batch:
     rules: Rules | None  # None for stubs
     freed: int
     refetches: float
+    returning: float = 0
     gain: float = 0
     warm: bool = False
 
@@ -45,7 +47,8 @@ class Candidate(NamedTuple):
     use: Use
     first: int  # the first block that pruning it changes
     freed: int
-    risk: float
+    risk: float  # expected refetches
+    returning: float  # the tokens that those are expected to bring back
 
 
 class Pruner:
@@ -68,7 +71,8 @@ class Pruner:
             size = self._layout.tokens(use.result) - self._layout.tokens(use.result - 1)
             freed = size - STUB_TOKENS - pointed_at.get(use.id, 0)
             if freed > 0 and not protection.passing_reason(use) and not protection.lasting_reason(use, singly=True):
-                candidates.append(Candidate(use, use.result, freed, protection.risk(use, use.result)))
+                risk = protection.risk(use, use.result)
+                candidates.append(Candidate(use, use.result, freed, risk, min(1, risk) * size))
         return sorted(candidates, key=lambda candidate: candidate.first)
 
     def _frontier_candidates(self) -> list[tuple[Rules, list[Candidate]]]:
@@ -93,7 +97,8 @@ class Pruner:
                 return candidates, "" if waiting else use.tool
             cleared = rules.blocks(use)
             freed = sum([blocks[index].tokens - CLEARED_TOKENS for index in cleared])
-            candidates.append(Candidate(use, cleared[0], freed, sum([protection.risk(use, i) for i in cleared])))
+            risk = sum([protection.risk(use, index) for index in cleared])
+            candidates.append(Candidate(use, cleared[0], freed, risk, min(1, risk) * max(0, freed)))
         return candidates, ""
 
     def _rewrite(self, first: int, live: list[Entry], terms: Terms) -> tuple[float, float, bool]:
@@ -115,21 +120,24 @@ class Pruner:
         back = [i for use in self._effect.pruned if use.tool in rules.excluded for i in rules.blocks(use)]
         loss, worth, best.warm = self._rewrite(min([*back, *(c.first for c in candidates)]), live, terms)
         freed, risk, count = -sum([blocks[index].tokens - CLEARED_TOKENS for index in back]), 0.0, 0
+        returning = 0.0
         for number, candidate in enumerate(candidates, 1):
-            freed, risk = freed + candidate.freed, risk + candidate.risk
-            gain = freed * worth - risk * terms.refetch - loss
+            freed, risk, returning = freed + candidate.freed, risk + candidate.risk, returning + candidate.returning
+            gain = (freed - returning) * worth - risk * terms.refetch - loss
             if gain > best.gain and (
                 number == len(candidates) or blocks[candidates[number].use.call].turn != blocks[candidate.use.call].turn
             ):
-                best.gain, best.freed, best.refetches, count = gain, freed, risk, number
+                best.gain, best.freed, best.refetches, best.returning, count = gain, freed, risk, returning, number
         best.uses = [candidate.use for candidate in candidates[:count]]
         return best
 
     def _best_stubs(self, after: int, live: list[Entry], terms: Terms) -> Batch:
         loss, worth, warm = self._rewrite(after + 1, live, terms)
-        chosen = [c for c in self._stubs if c.first > after and c.freed * worth > c.risk * terms.refetch]
+        chosen = [c for c in self._stubs if c.first > after and (c.freed - c.returning) * worth > c.risk * terms.refetch]
         freed, risk = sum([c.freed for c in chosen]), sum([c.risk for c in chosen])
-        return Batch([c.use for c in chosen], None, freed, risk, freed * worth - risk * terms.refetch - loss, warm)
+        returning = sum([c.returning for c in chosen])
+        gain = (freed - returning) * worth - risk * terms.refetch - loss
+        return Batch([c.use for c in chosen], None, freed, risk, returning, gain, warm)
 
     def best(self, live: list[Entry], terms: Terms) -> Batch | None:
         """The best batch while these entries are live, or None if none pays."""
@@ -148,7 +156,7 @@ def stub(prompt: Prompt, use: Use) -> Decision:
     note = (
         f'[Pruned to save tokens: {summary}. The source is intact. cachelane_expand(block_id="{use.id}") returns it.]'
     )
-    cuts, at = [], 0
+    cuts, at = list[Cut](), 0
     for reminder in REMINDER.finditer(result.text):
         cuts.append((at, reminder.start(), f"{note}\n" if not cuts else "\n"))
         at = reminder.end()

@@ -34,7 +34,7 @@ def _unnumbered(lines: list[str]) -> tuple[list[str], int, int]:
     start = _NUMBER.match(lines[0])
     if not start:
         return lines, 1, 0
-    first, bare = int(start[1]), []
+    first, bare = int(start[1]), list[str]()
     for line in lines:
         number = _NUMBER.match(line)
         if not number or int(number[1]) != first + len(bare):

@@ -17,7 +17,8 @@ from cachelane.planner.references import References
 from cachelane.planner.shrinking import Shrinker
 
 # No session may cost more than 1.10 of plain Claude Code. The rest is room for errors of estimate.
-SPENDING_CAP = 1.09
+SPENDING_CAP = 1.095
+_STORED = "scale", "sent", "last_at", "cold_starts", "shrunk_tokens"
 
 
 @dataclass(slots=True)
@@ -62,6 +63,7 @@ class Conversation:
     scale: float = 1  # reported tokens per estimated token
     sent: tuple[int, int] = (-1, 0)  # the last block that went out
     last_at: float = 0
+    cold_starts: int = 0
     shrunk_tokens: int = 0  # counted so far
     references: References = field(default_factory=References)
     shrinker: Shrinker = field(default_factory=Shrinker)
@@ -77,12 +79,12 @@ class Conversation:
 
     def state(self) -> dict[str, Any]:
         caches = {"cache": self.cache.entries, "unaided_cache": self.unaided_cache.entries}
-        return caches | {"scale": self.scale, "sent": self.sent, "last_at": self.last_at, "shrunk": self.shrunk_tokens}
+        return caches | {name: getattr(self, name) for name in _STORED}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.cache, self.unaided_cache = (PromptCache(map(Entry._make, state[k])) for k in ("cache", "unaided_cache"))
-        self.scale, self.sent, self.last_at = state["scale"], tuple(state["sent"]), state["last_at"]
-        self.shrunk_tokens = state["shrunk"]
+        for name in _STORED:
+            setattr(self, name, state[name])
 
 
 @dataclass(slots=True)
@@ -109,6 +111,11 @@ class Plan:
     def predicted(self) -> Usage:
         usage = self.lookup.usage(self.layout, self.conversation.scale)
         return usage if self.last == self.prompt.last else usage._replace(input=0)
+
+    @property
+    def ttl(self) -> int:
+        """Of the last marker, or 0 without one."""
+        return self.markers[max(self.markers)] if self.markers else 0
 
     @property
     def is_warm(self) -> bool:

@@ -23,7 +23,7 @@ _LARGEST_HELLO = 1 << 16
 
 
 def proof(token: str, challenge: str, port: int) -> str:
-    """Shows that the listener knows the token, without revealing it. The port stops a stranger relaying the question."""
+    """Shows that the listener knows the token, without revealing it. The port stops a stranger relaying it."""
     from _blake2 import blake2s  # hashlib would load OpenSSL
 
     return str(blake2s(f"{port} {challenge}".encode(), key=token.encode()[:32]).hexdigest())
@@ -46,8 +46,8 @@ def _release(version: object) -> list[int]:
 
 
 class Daemon:
-    def __init__(self, config: Config) -> None:
-        self.config, self._token = config, ""
+    def __init__(self, config: Config, *, installing: bool = False) -> None:
+        self.config, self._installing, self._token = config, installing, ""
         self.hello: dict[str, Any] = {}
 
     def _port_in_use(self) -> int | None:
@@ -82,7 +82,7 @@ class Daemon:
                 return ABSENT, None
             try:
                 challenge = os.urandom(16).hex()
-                hello = self._exchange(link, "hello", {"challenge": challenge})
+                hello = self._exchange(link, "hello", {"challenge": challenge, "installing": self._installing})
                 # After a purge the file is gone, and windows that are still open go on with the token they know.
                 token = (files.read_bytes(paths.own(paths.TOKEN)) or b"").decode() or self._token
                 if token and isinstance(hello, dict) and hello.get("proof") == proof(token, challenge, port):

@@ -13,7 +13,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from cachelane.core import VERSION, CacheLaneError, files, paths
 from cachelane.core import config as configs
@@ -27,9 +27,9 @@ from cachelane.proxy.service import Service
 from cachelane.reports import originals
 
 # How long a client counts as present after it was last heard from.
-WINDOW_SECONDS = 30  # its MCP server calls every few seconds
+WINDOW_SECONDS = 15  # its MCP server calls every few seconds
 SESSION_SECONDS = 12 * 3600  # no MCP server speaks for it, so only its session-end hook says that it left
-GRACE_SECONDS = 20
+GRACE_SECONDS = 10
 DRAIN_SECONDS = 3700
 
 
@@ -37,12 +37,17 @@ class AlreadyRunning(CacheLaneError):
     pass
 
 
+class Presence(NamedTuple):
+    until: float
+    windowed: bool  # an MCP server speaks for it
+
+
 class Daemon:
     def __init__(self, service: Service, *, detached: bool) -> None:
         self._service, self._detached = service, detached
         self._server = Server(self._handle)
         self._stopping = asyncio.Event()
-        self._present: dict[str, float] = {}  # session id to a monotonic deadline
+        self._present: dict[str, Presence] = {}  # by session
         self._needed_at = time.monotonic()
         self._lock: int | None = None
         self._token, self._port = "", 0
@@ -118,8 +123,8 @@ class Daemon:
         await self._service.tidy()
         await self._follow_address()
         now = time.monotonic()
-        self._present = {session: until for session, until in self._present.items() if until > now}
-        if self._present:
+        self._present = {session: seen for session, seen in self._present.items() if seen.until > now}
+        if self._present or self._server.is_answering:
             self._needed_at = now
         elif self._detached and now - self._needed_at > GRACE_SECONDS:
             log.info("no client is left")
@@ -137,13 +142,15 @@ class Daemon:
             self._unusable.add(address)
             log.error("cannot listen on %s", self._service.config.base_url)
 
-    def _heard_from(self, session: str, seconds: float) -> None:
-        self._present[session] = time.monotonic() + seconds
+    def _heard_from(self, session: str, *, windowed: bool | None = None) -> None:
+        if windowed is None:
+            windowed = session in self._present and self._present[session].windowed
+        self._present[session] = Presence(time.monotonic() + (WINDOW_SECONDS if windowed else SESSION_SECONDS), windowed)
 
     async def _handle(self, exchange: Exchange) -> None:
         if not exchange.target.startswith(client.CONTROL.encode()):
             if self._detached and exchange.method == b"POST":
-                self._heard_from(wire.label_of(exchange)[0], SESSION_SECONDS)
+                self._heard_from(wire.label_of(exchange)[0])
             await self._service.relay(exchange)
             return
         name = exchange.target.decode("latin-1").removeprefix(client.CONTROL)
@@ -155,18 +162,16 @@ class Daemon:
         try:
             payload = json.loads(exchange.body or b"{}")
             if name == "hello":
-                exchange.answer(200, self._hello(str(payload["challenge"]), exchange.port))
+                exchange.answer(200, self._hello(exchange.port, **payload))
             else:
                 exchange.answer(200, await getattr(self, f"on_{name}")(**payload))
-        except (ValueError, TypeError, KeyError, AttributeError):
+        except (ValueError, TypeError, AttributeError, RecursionError):
             exchange.refuse(400, "no such control request")
 
-    def _hello(self, challenge: str, port: int) -> dict[str, Any]:
-        service = self._service
-        if not service.storage.enabled and not self._server.draining and os.path.exists(paths.own(paths.CONFIG)):
-            self._claim()  # installed again, after a purge
+    def _hello(self, port: int, challenge: str, installing: bool = False) -> dict[str, Any]:
+        if installing and self._lock is None and not self._server.draining:
+            self._claim()  # a purge deleted the token that would show a new install that this daemon is ours
             self._announce()
-            service.storage.enabled, service.relay_only_until = True, 0
         return {"proof": client.proof(self._token, challenge, port), "version": VERSION, "detached": self._detached}
 
     async def on_status(self) -> dict[str, Any]:
@@ -186,7 +191,9 @@ class Daemon:
         }
 
     async def on_session(self, session: str, *, cold: bool = False, delegating: bool = False) -> None:
-        self._heard_from(session, SESSION_SECONDS)
+        self._heard_from(session, windowed=False)
+        if not cold and not delegating:
+            return
         thread = self._service.traffic.lanes.lane(session, "", self._service.clock.now()).thread
         thread.known_cold |= cold
         if delegating and thread.waiting == USER:
@@ -198,11 +205,7 @@ class Daemon:
         self._service.traffic.lanes.end_session(session, self._service.clock.now())
 
     async def on_window(self, session: str) -> None:
-        self._heard_from(session, WINDOW_SECONDS)
-
-    async def on_window_closed(self, session: str) -> None:
-        """The MCP server also ends when it is switched off, so a session whose hooks still run comes back."""
-        self._present.pop(session, None)
+        self._heard_from(session, windowed=True)
 
     def _callers(self, call: str) -> list[Lane]:
         return [lane for lane in self._service.traffic.lanes.held.values() if lane.reply and call in lane.reply.calls]
@@ -227,6 +230,9 @@ class Daemon:
             lessons.stood_down.clear()
             lessons.misses.clear()
 
+    async def on_install(self) -> None:
+        self._service.storage.enabled, self._service.relay_only_until = True, 0
+
     async def on_uninstall(self, *, purge: bool) -> bool:
         """Keeps relaying for the windows that are open, and says whether there are any."""
         self._service.relay_only_until = math.inf
@@ -234,7 +240,7 @@ class Daemon:
             await self._service.storage.close()
             logs.stop()
             self._release()
-        needed = any(until > time.monotonic() for until in self._present.values())
+        needed = any(seen.until > time.monotonic() for seen in self._present.values())
         if self._detached and not needed:
             self._stop()
         return needed

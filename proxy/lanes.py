@@ -23,6 +23,7 @@ from cachelane.proxy.server import Headers
 from cachelane.proxy.storage import Change, Storage
 
 MOST_LANES, MOST_BODY_BYTES = 256, 32 << 20
+LaneKey = tuple[str, str, int]  # session, agent and root
 
 
 class Login(NamedTuple):
@@ -85,7 +86,7 @@ def _stored(db: Connection, key: int, root: int, prompt: Prompt) -> tuple[Any, F
 class Lanes:
     def __init__(self, storage: Storage, habits: Habits, lessons: dict[str, Lessons]) -> None:
         self._storage, self._habits, self.lessons = storage, habits, lessons
-        self.held: OrderedDict[tuple[str, str, int], Lane] = OrderedDict()
+        self.held: OrderedDict[LaneKey, Lane] = OrderedDict()
         self._accounts: dict[str, Account] = {}
 
     def lane(self, session: str, agent: str, now: float, root: int = 0) -> Lane:
@@ -158,7 +159,7 @@ class Lanes:
     def evict(self, now: float) -> None:
         """Drops the lanes past their deadline, then the least recently used beyond the limits. Pings come last."""
         self._drop([key for key, lane in self.held.items() if now - lane.used_at > HORIZON], now)
-        excess, surplus = sum(lane.body_bytes for lane in self.held.values()) - MOST_BODY_BYTES, []
+        excess, surplus = sum(lane.body_bytes for lane in self.held.values()) - MOST_BODY_BYTES, list[LaneKey]()
         if excess <= 0 and len(self.held) <= MOST_LANES:
             return
         for key, lane in sorted(list(self.held.items())[:-1], key=lambda item: item[1].ping_due < math.inf):
@@ -167,7 +168,7 @@ class Lanes:
                 excess -= lane.body_bytes
         self._drop(surplus, now)
 
-    def _drop(self, keys: list[tuple[str, str, int]], now: float) -> None:
+    def _drop(self, keys: list[LaneKey], now: float) -> None:
         for key in keys:
             lane = self.held.pop(key)
             outcome.ended(self._habits, lane.thread, now)

@@ -113,6 +113,10 @@ class Connection(asyncio.Protocol):
             self._http.receive_data(data)
             self._advance()
 
+    @property
+    def is_busy(self) -> bool:
+        return self._task is not None
+
     def close_if_idle(self) -> None:
         if not self._exchange and self._http.their_http_version:  # a fresh connection's request is on its way
             self._transport.close()
@@ -215,7 +219,7 @@ class Server:
     async def listen(self, host: str, port: int) -> int:
         loop = asyncio.get_running_loop()
         listener = await loop.create_server(lambda: Connection(self), host, port, backlog=512)
-        port = listener.sockets[0].getsockname()[1]
+        port = int(listener.sockets[0].getsockname()[1])
         self.listeners[host, port] = listener
         return port
 
@@ -229,6 +233,10 @@ class Server:
         self.tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
             log.error("unexpected error", exc_info=error)
+
+    @property
+    def is_answering(self) -> bool:
+        return any(connection.is_busy for connection in self.connections)
 
     def stop_listening(self) -> None:
         self.draining = True

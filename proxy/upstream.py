@@ -12,11 +12,12 @@ import urllib.request
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+import certifi
+
 # httpx would import its own command line, and with it click and rich, wherever those are installed.
 sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
 
-import certifi
-import httpx
+import httpx  # noqa: E402
 
 Headers = list[tuple[bytes, bytes]]
 

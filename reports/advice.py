@@ -69,7 +69,8 @@ def verdict(replay: dict[str, float]) -> str:
     if max(ours, setting) <= WORTH_A_PROXY * direct:
         return "Change nothing: neither CacheLane nor the 1-hour setting would have saved you much."
     if ours - setting <= WORTH_A_PROXY * direct:
-        return f"Claude Code's own 1-hour setting is the better advice: it would have saved {words.dollars(setting)}, with no proxy."
+        saved = words.dollars(setting)
+        return f"Claude Code's own 1-hour setting is the better advice: it would have saved {saved}, with no proxy."
     other = f"saved {words.dollars(setting)}" if setting > 0 else "saved nothing"
     return f"CacheLane would have saved {words.dollars(ours)}. The 1-hour setting alone would have {other}."
 

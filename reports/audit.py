@@ -19,7 +19,7 @@ _SAVED = "total(direct_usd - cachelane_usd)"
 
 def _rows(db: Connection, query: str) -> list[dict[str, Any]]:
     return [
-        {key: round(v, 6) if isinstance(v := row[key], float) else v for key in row.keys()} for row in db.execute(query)
+        {key: round(v, 6) if isinstance(v := row[key], float) else v for key in dict(row)} for row in db.execute(query)
     ]
 
 
@@ -27,7 +27,8 @@ def _by(db: Connection, name: str, expression: str, order: str, replay: bool) ->
     saved = f", {_SAVED} AS saved_usd" * replay
     return _rows(
         db,
-        f"SELECT {expression} AS {name}, count(*) AS requests, sum(usd) AS usd{saved} FROM counted GROUP BY 1 ORDER BY {order}",
+        f"SELECT {expression} AS {name}, count(*) AS requests, sum(usd) AS usd{saved} "
+        f"FROM counted GROUP BY 1 ORDER BY {order}",
     )
 
 
@@ -44,7 +45,8 @@ def _replay(db: Connection) -> dict[str, Any]:
 
 def _sessions(db: Connection, replay: bool) -> list[dict[str, Any]]:
     saved = _SAVED if replay else "NULL"
-    fields = f"session AS session_id, min(project) AS workspace, max(at) AS last_at, count(*) AS turns, sum(usd) AS paid_usd, {saved} AS saved_usd"
+    fields = "session AS session_id, min(project) AS workspace, max(at) AS last_at, count(*) AS turns, "
+    fields += f"sum(usd) AS paid_usd, {saved} AS saved_usd"
     return _rows(db, f"SELECT {fields} FROM counted GROUP BY session ORDER BY paid_usd DESC LIMIT {MOST_SESSIONS}")
 
 
@@ -86,7 +88,8 @@ def run(transcripts: list[Path], config: Config, options: Options, progress: sou
             "by_day": _by(db, "day", "date(at, 'unixepoch', 'localtime')", "day", bool(replay)),
             "rebuilds_by_cause": _rows(
                 db,
-                "SELECT cause, count(*) AS count, total(cause_usd) AS usd FROM counted WHERE cause != '' GROUP BY 1 ORDER BY usd DESC",
+                "SELECT cause, count(*) AS count, total(cause_usd) AS usd FROM counted "
+                "WHERE cause != '' GROUP BY 1 ORDER BY usd DESC",
             ),
             "rebuilds": _rows(
                 db, "SELECT at, session, model, cause, cause_usd AS usd FROM counted WHERE cause != '' ORDER BY at"

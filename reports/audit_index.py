@@ -118,7 +118,8 @@ class Index:
         self.db.execute("COMMIT")
         self.db.execute(
             "CREATE TEMP TABLE counted AS SELECT *, max(2 * output + (short_usd > 0)), input_usd + cache_read_usd + "
-            "cache_write_5m_usd + cache_write_1h_usd + output_usd AS usd, iif(long_ttl, long_usd, short_usd) AS direct_usd "
+            "cache_write_5m_usd + cache_write_1h_usd + output_usd AS usd, "
+            "iif(long_ttl, long_usd, short_usd) AS direct_usd "
             "FROM replies WHERE file IN chosen AND at >= ? GROUP BY id",
             (self._options.since,),
         )

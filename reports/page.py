@@ -20,8 +20,9 @@ def _grouped(db: Connection, scope: stats.Scope, columns: str, condition: str) -
 
 def timeline(db: Connection, session: str, limit: int = LONGEST_TIMELINE) -> list[dict[str, Any]]:
     query = (
-        "SELECT at, kind, cache_read, input + cache_write_5m + cache_write_1h AS written, 0 AS pings, pruned_blocks, cause "
-        "FROM turns WHERE session = ? AND agent = '' AND kind IN ('turn', 'ping') ORDER BY at DESC LIMIT ?"
+        "SELECT at, kind, cache_read, input + cache_write_5m + cache_write_1h AS written, 0 AS pings, "
+        "pruned_blocks, cause FROM turns WHERE session = ? AND agent = '' "
+        "AND kind IN ('turn', 'ping') ORDER BY at DESC LIMIT ?"
     )
     return [dict(row) for row in db.execute(query, (session, limit))][::-1]
 
@@ -29,8 +30,9 @@ def timeline(db: Connection, session: str, limit: int = LONGEST_TIMELINE) -> lis
 def recorded(db: Connection, scope: stats.Scope) -> dict[str, Any]:
     sessions, summary = stats.sessions(db, scope, MOST_SESSIONS), stats.summary(db, scope)
     days = (
-        f"SELECT date(day * {stats.DAY}, 'unixepoch') AS day, total(paid_usd) AS paid, total(saved_usd) AS saved FROM totals "
-        f"WHERE day >= CAST(:since / {stats.DAY} AS INTEGER) AND {scope.where()} GROUP BY 1 ORDER BY 1 DESC LIMIT {MOST_DAYS}"
+        f"SELECT date(day * {stats.DAY}, 'unixepoch') AS day, total(paid_usd) AS paid, total(saved_usd) AS saved "
+        f"FROM totals WHERE day >= CAST(:since / {stats.DAY} AS INTEGER) AND {scope.where()} "
+        f"GROUP BY 1 ORDER BY 1 DESC LIMIT {MOST_DAYS}"
     )
     return {
         "title": {"all": "All sessions", "workspace": scope.workspace, "session": f"Session {scope.session}"}[

@@ -127,9 +127,8 @@ class Proxied:
             self._fetched |= fetched
             self.refetches += 1
             self._planner.habits.refetches += 1
-            tier = "cache_write_1h" if plan.predicted.cache_write_1h else "cache_write_5m"
-            read = extra.cache_read + plan.predicted.prompt
-            extra = Usage(cache_read=read, output=EXPAND_CALL_TOKENS)._replace(**{tier: sum(fetched.values())})
+            extra = extra._replace(output=EXPAND_CALL_TOKENS)
+            extra = extra.plus(read=plan.predicted.prompt, written=sum(fetched.values()), long=plan.ttl == ONE_HOUR)
         dollars = request.model.dollars(extra, request.at) or 0
         self._account.add(request.model, request.model.rates.of_prompt(extra), 0)
         return dollars

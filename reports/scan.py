@@ -68,8 +68,7 @@ def _early_compaction(thread: _Thread, step: Step, usage: Usage, carry: float, m
     if context <= EARLY_WINDOW - COMPACTION_BUFFER:
         return thread.compacted_away * carry
     thread.compacted_away = usage.prompt - AFTER_COMPACTION
-    tier = "cache_write_1h" if thread.ttl == ONE_HOUR else "cache_write_5m"
-    compaction = Usage(cache_read=context, output=SUMMARY_TOKENS)._replace(**{tier: AFTER_COMPACTION})
+    compaction = Usage(output=SUMMARY_TOKENS).plus(read=context, written=AFTER_COMPACTION, long=thread.ttl == ONE_HOUR)
     return thread.compacted_away * carry - (model.dollars(compaction, step.at) or 0)
 
 

@@ -69,7 +69,8 @@ def resolve(db: Connection, name: str, session: str | None, folder: str, since: 
 
 def _sums(db: Connection, scope: Scope) -> dict[str, float]:
     whole_days = f"SELECT {', '.join(f'total({name})' for name in TOTALS)} FROM totals WHERE day >= :day"
-    first_day = f"SELECT {', '.join(f'total({part})' for part in TOTALS.values())} FROM turns WHERE at >= :since AND at < :day_start"
+    first_day = f"SELECT {', '.join(f'total({part})' for part in TOTALS.values())} FROM turns"
+    first_day += " WHERE at >= :since AND at < :day_start"
     rows = [
         db.execute(f"{query} AND {scope.where()}", scope.parameters).fetchone() for query in (whole_days, first_day)
     ]

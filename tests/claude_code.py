@@ -1,0 +1,132 @@
+"""Drives the real Claude Code from npm, against a mock, in a network namespace with only loopback."""
+
+import functools
+import json
+import os
+import shutil
+import socket
+import struct
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import DONE, ROOT
+
+KEY = "sk-ant-made-up-00000000000000000000"
+INSIDE, PREFIX = "CACHELANE_TEST_ISOLATED", Path(os.environ.get("CACHELANE_TEST_CLIENT") or ROOT / ".client")
+_STARTING_ENV = dict(os.environ)
+
+
+@functools.cache
+def binary():
+    pattern = "node_modules/@anthropic-ai/claude-code-*/claude*"
+    if not any(PREFIX.glob(pattern)):
+        if not (npm := shutil.which("npm")):
+            pytest.skip("npm is missing, so Claude Code cannot be fetched")
+        env = {name: value for name, value in _STARTING_ENV.items() if not name.startswith(("ANTHROPIC", "CLAUDE"))}
+        command = [npm, "install", "--ignore-scripts", "--prefix", PREFIX, "@anthropic-ai/claude-code"]
+        subprocess.run(command, check=True, env=env, capture_output=True)
+    return str(min(PREFIX.glob(pattern), key=lambda path: len(str(path))))
+
+
+@functools.cache
+def can_isolate():
+    return shutil.which("unshare") and not subprocess.run(["unshare", "-rn", "true"], capture_output=True).returncode
+
+
+def raise_loopback():
+    import fcntl
+
+    with socket.socket() as handle:
+        fcntl.ioctl(handle, 0x8914, struct.pack("16sH22x", b"lo", 0x49))  # SIOCSIFFLAGS: up, loopback, running
+
+
+if os.environ.get(INSIDE):
+    raise_loopback()
+
+
+def isolated(test):
+    """Runs the test again inside a namespace. Where there are none, the dead HTTPS_PROXY is the only fence."""
+
+    @functools.wraps(test)
+    def wrapper(**fixtures):
+        binary()
+        if os.environ.get(INSIDE) or not can_isolate():
+            return test(**fixtures)
+        name = os.environ["PYTEST_CURRENT_TEST"].rpartition(" ")[0]
+        command = ["unshare", "-rn", sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", name]
+        done = subprocess.run(command, cwd=ROOT, env=os.environ | {INSIDE: "1"}, capture_output=True, text=True)
+        assert done.returncode == 0 and "1 passed" in done.stdout, done.stdout + done.stderr
+        return None
+
+    return wrapper
+
+
+def tool(name, /, **arguments):
+    return {"type": "tool_use", "id": f"toolu_{uuid.uuid4().hex[:24]}", "name": name, "input": arguments}
+
+
+def thinking():
+    return {"type": "thinking", "thinking": "", "signature": uuid.uuid4().hex}
+
+
+class ClaudeCode:
+    """`main` and `sub` hold the model's next replies, to the main thread and to sub-agents."""
+
+    def __init__(self, home, mock):
+        self.project, self.mock, self.main, self.sub = home / "project", mock, [], []
+        self.settings = home / ".claude" / "settings.json"
+        self.settings.parent.mkdir(exist_ok=True)
+        own = {"env": {"ANTHROPIC_BASE_URL": mock.url}, "permissions": {"allow": ["Read", "Bash", "Agent"]}}
+        self.settings.write_text(json.dumps(own, indent=2))
+        state = {
+            "hasCompletedOnboarding": True,
+            "customApiKeyResponses": {"approved": [KEY[-20:]], "rejected": []},
+            "projects": {str(self.project): {"hasTrustDialogAccepted": True}},
+        }
+        (home / ".claude.json").write_text(json.dumps(state))
+        self.env = {name: os.environ[name] for name in ("HOME", "PATH", "HTTPS_PROXY")} | {
+            "ANTHROPIC_API_KEY": KEY,
+            "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+            "NO_PROXY": "127.0.0.1",
+            "LANG": "C.UTF-8",
+            "SHELL": "/bin/bash",
+            "TMPDIR": str(home.parent),
+        }
+        mock.model = self._model
+
+    def _model(self, handler):
+        queue = self.sub if handler.headers.get("x-claude-code-agent-id") else self.main
+        reply = queue.pop(0) if queue and b'"tools":[{' in handler.raw else DONE
+        return reply(handler) if callable(reply) else reply
+
+    def run(self, prompt, *arguments):
+        command = [binary(), "-p", "--output-format", "json", *arguments]
+        done = subprocess.run(command, input=prompt, env=self.env, capture_output=True, text=True, timeout=120)
+        assert done.stdout.startswith("{"), done.stdout + done.stderr
+        return json.loads(done.stdout)
+
+    def open_window(self):
+        return Window(self.env)
+
+
+class Window:
+    """A client that stays open between prompts."""
+
+    def __init__(self, env):
+        command = [binary(), "-p", "--verbose", "--input-format", "stream-json", "--output-format", "stream-json"]
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env, text=True)
+
+    def ask(self, prompt):
+        print(json.dumps({"type": "user", "message": {"role": "user", "content": prompt}}), file=self.process.stdin)
+        self.process.stdin.flush()
+        return next(event for event in map(json.loads, self.process.stdout) if event["type"] == "result")
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *details):
+        self.process.communicate(timeout=30)

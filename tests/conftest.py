@@ -1,0 +1,62 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from cachelane.core import config as configs
+from cachelane.core import paths
+from cachelane.proxy.client import OURS, Daemon
+from tests.helpers import Mock, Rig, free_port, wait_until
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """Every test gets a scratch home with an awkward name, no login, and no route to the real API."""
+    folder = tmp_path / "Zoë O'Neil"
+    (folder / "project").mkdir(parents=True)
+    for name in list(os.environ):
+        if name.upper().startswith(("ANTHROPIC", "CLAUDE", "CACHELANE_HOME", "XDG_")) or "PROXY" in name.upper():
+            monkeypatch.delenv(name)
+    for name in "HOME", "USERPROFILE", "LOCALAPPDATA":
+        monkeypatch.setenv(name, str(folder))
+    monkeypatch.setenv("HTTPS_PROXY", "http://127.0.0.1:9")
+    monkeypatch.chdir(folder / "project")
+    assert paths.home().startswith(str(folder))
+    yield folder
+    if os.path.exists(paths.own(paths.DAEMON_PORT)):
+        daemon = Daemon(configs.Config().changed({"proxy.port": free_port()}))
+        if daemon.ask("stop")[0] == OURS:
+            wait_until(lambda: daemon.ask()[0] != OURS)
+
+
+@pytest.fixture
+def mock():
+    with Mock() as upstream:
+        yield upstream
+
+
+@pytest.fixture
+def config(mock):
+    """Saved settings that use a free port and the mock."""
+    saved = configs.Config().changed({"proxy.port": free_port()} | configs.upstream_settings(mock.url))
+    configs.save(saved)
+    return saved
+
+
+@pytest.fixture
+def rig(mock, config):
+    with Rig(mock) as running:
+        yield running
+
+
+@pytest.fixture
+def daemon(config):
+    """A real detached daemon."""
+    link = Daemon(config)
+    assert link.ensure("session", {"session": "fixture"}) == OURS
+    return link

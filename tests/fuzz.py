@@ -1,0 +1,103 @@
+"""Fuzz targets for the parsers that we wrote. `python -m tests.fuzz TARGET [libFuzzer options]` runs one."""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+
+def _view(request):
+    prompt = request.prompt
+    return [(b.chain, b.upto, b.message, b.slot) for b in (*prompt.head, *prompt.blocks)], prompt.uses, prompt.markers
+
+
+def _chat():
+    from cachelane.demo.session import Chat
+
+    chat = Chat()
+    chat.tools, chat.system = [{"name": "Read"}], ["é"]
+    chat.say("user", "Hi")
+    for _ in range(3):
+        chat.answer(chat.call("Read", file_path="a"), "text")
+    return chat
+
+
+def request(data):
+    from cachelane.core.request import parse
+    from cachelane.core.rewrite import rewrite
+
+    try:
+        fresh = parse(data)
+    except ValueError:
+        return
+    assert _view(parse(data, parse(_chat().body()))) == _view(fresh)
+    expected = {key: value for key, value in json.loads(data).items() if key != "stream"} | {"max_tokens": 0}
+    rewritten = rewrite(fresh, fresh.prompt.markers, {}, {"max_tokens": 0, "stream": None})
+    assert json.dumps(json.loads(rewritten)) == json.dumps(expected)
+
+
+def read_reply(chunks, kind="text/event-stream", encoding=""):
+    from cachelane.core.reply import ReplyReader
+
+    reader = ReplyReader(kind, encoding)
+    for chunk in chunks:
+        reader.feed(chunk)
+    reader.close()
+    return {name: value for name, value in vars(reader).items() if not name.startswith("_")}
+
+
+def reply(data):
+    assert read_reply([data]) == read_reply([data[: len(data) // 2], data[len(data) // 2 :]])
+    read_reply([data], "application/json")
+    read_reply([data], encoding="gzip")
+
+
+def transcript(data):
+    from cachelane.core.config import Config
+    from cachelane.core.models import Model, ModelTable
+    from cachelane.core.transcript import Reader
+    from cachelane.planner.planning import Planner
+    from cachelane.reports.scan import COLUMNS, Scan
+
+    reader = Reader()
+    scan = Scan(reader, ModelTable(m=Model()), Planner(Config()), None)
+    assert all(len(row) == len(COLUMNS) for row in scan.rows(reader.steps(data.split(b"\n"))))
+
+
+class _Tools:
+    def call(self, name, arguments, call_id):
+        return {}
+
+
+def mcp(data):
+    from cachelane.hooks.mcp import respond
+
+    answer = respond(data, _Tools())
+    assert answer is None or "\n" not in json.dumps(answer, allow_nan=False)
+
+
+def seeds():
+    from cachelane.demo.api import Api
+    from tests.transcripts import Transcript
+
+    chat = _chat()
+    return {
+        "request": chat.body(),
+        "reply": Api(lambda: 0).answer(chat.body(), lambda: [chat.call("Read")])[2],
+        "transcript": Transcript(model="m").turns(3, lines=1).turn(pause=900, lines=1).bytes(),
+        "mcp": b'{"id":1,"method":"tools/call","params":{"name":"cachelane_stats","arguments":{},"_meta":{}}}',
+    }
+
+
+TARGETS = {"request": request, "reply": reply, "transcript": transcript, "mcp": mcp}
+
+if __name__ == "__main__":
+    import atheris
+
+    name, *options = sys.argv[1:]
+    with atheris.instrument_imports(include=["cachelane"]):
+        TARGETS[name](seed := seeds()[name])
+    with tempfile.TemporaryDirectory() as corpus:
+        Path(corpus, "seed").write_bytes(seed)
+        atheris.Setup([sys.argv[0], corpus, f"-artifact_prefix={tempfile.gettempdir()}/", *options], TARGETS[name])
+        atheris.Fuzz()

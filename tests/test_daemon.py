@@ -1,0 +1,184 @@
+import json
+import os
+import signal
+import socket
+import sqlite3
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from cachelane.core import paths
+from cachelane.proxy import client
+from cachelane.proxy.client import ABSENT, FOREIGN, OURS, Daemon
+from tests.helpers import CACHELANE, cli, free_port, post, set_config, totals, wait_until
+from tests.test_relay import hello, raw, request_bytes
+
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals or modes")
+
+
+def pid_of(daemon):
+    return daemon.ask("status")[1]["pid"]
+
+
+def hold_a_stream(mock):
+    release = threading.Event()
+
+    def held(handler):
+        handler.start_stream()
+        handler.chunk(b"first")
+        release.wait(30)
+        handler.chunk(b"last")
+        handler.chunk(b"")
+
+    mock.script.append(held)
+    return release
+
+
+def test_a_second_proxy_says_so_and_leaves_the_first_alone(daemon):
+    before = pid_of(daemon)
+    assert "already running" in cli("proxy", "--port", free_port())
+    assert pid_of(daemon) == before
+
+
+def test_twenty_hooks_at_once_start_one_daemon(config):
+    with ThreadPoolExecutor(20) as pool:
+        environment = {"ANTHROPIC_BASE_URL": config.base_url}
+        outputs = list(pool.map(lambda n: cli("hook", "session-start", stdin={"session_id": f"s{n}"}, env=environment), range(20)))
+    assert outputs == [""] * 20 and Daemon(config).ask()[0] == OURS
+    assert Path(paths.own(paths.LOG)).read_text().count("listening") == 1
+
+
+@posix_only
+def test_its_files_are_private_and_control_needs_the_token(daemon, config):
+    assert [os.stat(path).st_mode & 0o777 for path in (paths.home(), paths.own(paths.TOKEN))] == [0o700, 0o600]
+    for headers in {}, {"x-cachelane-token": "guess"}:
+        assert post(config["proxy.port"], b"{}", headers, "/_cachelane/stop").status == 401
+    greeting = post(config["proxy.port"], b'{"challenge": "x"}', path="/_cachelane/hello").body
+    assert Path(paths.own(paths.TOKEN)).read_bytes() not in greeting and daemon.ask()[0] == OURS
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_daemon_keeps_no_key_from_the_window_that_started_it(config):
+    cli("hook", "pre-turn", stdin={"session_id": "s"}, env={"ANTHROPIC_API_KEY": "made-up"})
+    assert b"made-up" not in Path(f"/proc/{pid_of(Daemon(config))}/environ").read_bytes()
+
+
+def test_a_stranger_on_the_port_is_named_and_told_nothing(daemon, mock):
+    token = Path(paths.own(paths.TOKEN)).read_bytes()
+    daemon.ask("stop")
+    set_config({"proxy.port": mock.server_port, "proxy.upstream_port": free_port()})
+    mock.default = lambda handler: handler.reply(200, b'{"proof": "0", "version": "9", "detached": true}')
+    payload, environment = {"session_id": "PRIVATE"}, {"ANTHROPIC_BASE_URL": mock.url}
+    blocked = json.loads(cli("hook", "pre-turn", stdin=payload, env=environment))
+    assert blocked["decision"] == "block" and "config set proxy.port" in blocked["reason"]
+    assert "Another program" in json.loads(cli("hook", "session-start", stdin=payload, env=environment))["systemMessage"]
+    assert not [r for r in mock.requests if b"PRIVATE" in r.raw or token in r.raw + bytes(r.headers)]
+    assert "cannot listen" in cli("proxy", status=1)
+
+
+def test_a_listener_that_never_answers_does_not_hang_a_hook(config):
+    with socket.create_server(("127.0.0.1", config["proxy.port"])):
+        assert Daemon(config).ask(timeout=0.2)[0] == FOREIGN
+
+
+@posix_only
+def test_a_signal_lets_the_current_reply_finish(daemon, config, mock):
+    release, pid = hold_a_stream(mock), pid_of(daemon)
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(post, config["proxy.port"], hello().body())
+        wait_until(lambda: mock.requests)
+        os.kill(pid, signal.SIGTERM)
+        wait_until(lambda: daemon.ask()[0] == ABSENT)
+        release.set()
+        assert reply.result().body == b"firstlast"
+
+
+def test_it_gives_way_to_a_newer_version_without_cutting_a_reply(daemon, config, mock, monkeypatch):
+    release, old = hold_a_stream(mock), pid_of(daemon)
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(post, config["proxy.port"], hello().body())
+        wait_until(lambda: mock.requests)
+        for version, replaced in ("0.0.1", False), ("999.0.0", True):
+            monkeypatch.setattr(client, "VERSION", version)
+            assert daemon.ensure() == OURS and (pid_of(daemon) != old) is replaced
+        release.set()
+        assert reply.result().body == b"firstlast"
+
+
+@posix_only
+def test_killed_mid_stream_the_reply_is_cut_and_the_next_hook_recovers(daemon, config, mock):
+    release, pid = hold_a_stream(mock), pid_of(daemon)
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(raw, config["proxy.port"], request_bytes(hello()))
+        wait_until(lambda: mock.requests)
+        os.kill(pid, signal.SIGKILL)
+        assert not reply.result().endswith(b"0\r\n\r\n")
+    release.set()
+    wait_until(lambda: daemon.ask()[0] == ABSENT)
+    cli("hook", "pre-turn", stdin={"session_id": "s"})
+    assert post(config["proxy.port"], hello().body()).status == 200
+
+
+@posix_only
+def test_killed_mid_write_the_store_stays_whole(daemon, config):
+    def hammer():
+        chat = hello()
+        with pytest.raises(Exception):  # noqa: B017 - whichever way the connection dies
+            while True:
+                post(config["proxy.port"], chat.body(), chat.headers())
+
+    for round_ in range(1, 4):
+        pid = pid_of(daemon)
+        with ThreadPoolExecutor() as pool:
+            workers = [pool.submit(hammer) for _ in range(3)]
+            wait_until(lambda round_=round_: totals()["turns"] > 15 * round_)
+            os.kill(pid, signal.SIGKILL)
+        assert all(worker.result() is None for worker in workers)
+        wait_until(lambda: daemon.ensure() == OURS)
+    with closing(sqlite3.connect(paths.own(paths.DATABASE))) as db:
+        assert db.execute("PRAGMA integrity_check").fetchone() == ("ok",)
+        assert db.execute("SELECT count(*) FROM turns").fetchone() == (totals()["turns"],)
+
+
+def test_it_exits_when_no_client_is_left(config):
+    script = "from cachelane.proxy import daemon; daemon.GRACE_SECONDS = 1; daemon.run({}, detached=True, on_ready=print)"
+    with subprocess.Popen([sys.executable, "-uc", script], stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        link = Daemon(config)
+        link.ask("session", {"session": "s"})
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(2.5)
+        link.ask("session_end", {"session": "s"})
+        assert process.wait(15) == 0
+
+
+def test_the_mcp_server_revives_it(daemon):
+    old = pid_of(daemon)
+    with subprocess.Popen([*CACHELANE, "mcp"], stdin=subprocess.PIPE):
+        daemon.ask("stop")
+        assert wait_until(lambda: daemon.ask("status")[1])["pid"] != old
+
+
+def test_a_new_port_opens_at_once_and_the_old_one_stays(daemon, config):
+    cli("config", "set", "proxy.port", port := free_port())
+    assert [post(p, hello().body()).status for p in (port, config["proxy.port"])] == [200, 200]
+
+
+def test_the_windows_lock_branch(monkeypatch, tmp_path):
+    from cachelane.core import files
+
+    outcomes = [OSError(), None]
+
+    def locking(descriptor, mode, size):
+        if outcome := outcomes.pop(0):
+            raise outcome
+
+    monkeypatch.setitem(sys.modules, "msvcrt", type("msvcrt", (), {"locking": locking, "LK_NBLCK": 2}))
+    monkeypatch.setattr(sys, "platform", "win32")
+    (path := tmp_path / "lock").touch()
+    assert [files.is_free(str(path)) for _ in range(2)] == [False, True]

@@ -1,0 +1,137 @@
+import json
+
+import pytest
+
+from cachelane.core import database
+from cachelane.demo.session import Chat
+from cachelane.reports import page, stats
+from tests.helpers import marker_ttls, set_config, totals, unmarked
+
+SHORT, LONG = {"type": "ephemeral"}, {"type": "ephemeral", "ttl": "1h"}
+
+
+def plain_request(lines, question="Hi"):
+    return {"model": "claude-opus-5-6", "max_tokens": 9, "system": Chat().text(lines), "messages": [{"role": "user", "content": question}]}
+
+
+def test_markers_are_added_only_past_the_minimum(rig, mock):
+    for lines, markers in (10, 0), (200, 2):
+        rig.post(json.dumps(plain_request(lines)).encode())
+        assert mock.last.raw.count(b"cache_control") == markers
+
+
+def test_one_off_requests_soon_stop_paying_for_writes(rig):
+    for number in range(12):
+        rig.post(json.dumps(plain_request(1, Chat(seed=number).text(300))).encode())
+    assert totals()["savings_ratio"] > -0.11
+
+
+def test_appending_costs_no_more_than_direct_and_is_not_drift(rig, mock):
+    chat = rig.chat(5)
+    chat.say("assistant", {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {}}, "Found.")
+    chat.say("user", "Good.")
+    chat.say("system", "A notice.")
+    rig.send(chat)
+    chat.messages[-1]["content"] = "A notice."  # as the client sends it once the marker has moved on
+    assert rig.work(chat, 4).raw == chat.body()
+    assert totals()["savings_ratio"] == pytest.approx(0, abs=0.01) and totals()["events"]["cache_drift"] == 0
+
+
+@pytest.mark.parametrize("slot_is_free", [True, False])
+def test_a_free_slot_bridges_a_gap_beyond_the_lookback(rig, mock, slot_is_free):
+    chat = Chat()
+    chat.tools[-1] |= {} if slot_is_free else {"cache_control": SHORT}
+    chat.say("user", chat.text(500))
+    before = rig.send(chat).usage.prompt
+    chat.say("assistant", *(f"Part {number}" for number in range(30)))
+    chat.say("user", "Go on.")
+    sent = rig.send(chat)
+    assert len(marker_ttls(sent.json)) == 4 and (sent.usage.cache_read == before) is slot_is_free
+
+
+def test_a_side_request_with_other_ttls_is_legal_and_leaves_the_main_thread_alone(rig, mock):
+    chat = rig.chat(3, ttl="1h")
+    side = unmarked(json.loads(chat.body()))
+    side["system"][1]["cache_control"] = SHORT
+    side["messages"] += [{"role": "assistant", "content": [{"type": "text", "text": "ok", "cache_control": SHORT}]}, {"role": "user", "content": "btw?"}]
+    assert rig.post(json.dumps(side).encode(), chat.headers()).status == 200
+    assert marker_ttls(mock.last.json) == sorted(marker_ttls(mock.last.json))
+    assert rig.work(chat, 1).raw == chat.body()
+    assert (totals()["side_requests"], totals()["events"]["cache_drift"], totals()["fallbacks"]) == (1, 0, 0)
+
+
+def test_illegal_markers_are_made_legal(rig, mock):
+    chat = rig.chat(3)
+    body = json.loads(chat.body())
+    for message in body["messages"][-4:]:
+        message["content"][-1]["cache_control"] = SHORT
+    body["messages"][-2]["content"][-1]["cache_control"] = LONG
+    assert rig.post(json.dumps(body).encode(), chat.headers()).status == 200
+    assert marker_ttls(mock.last.json) == ["1h", "1h", "1h", "5m"]
+
+
+def test_markers_that_we_do_not_manage_are_left_alone(rig, mock):
+    set_config({"proxy.cache_ttl": "1h"})
+    automatic = json.dumps(plain_request(300) | {"cache_control": SHORT}).encode()
+    rig.post(automatic)
+    assert mock.last.raw == automatic
+    chat = Chat()
+    chat.say("user", "Hi")
+    chat.answer(chat.call("Read"), [{"type": "text", "text": "x", "cache_control": SHORT}])
+    assert rig.send(chat).raw == chat.body()
+
+
+def test_threads_of_one_session_keep_their_own_state(rig, mock):
+    agents = [{}, {"x-claude-code-agent-id": "a"}, {"x-claude-code-agent-id": "b"}]
+    chats = [rig.chat(1, headers, seed=seed) for seed, headers in enumerate(agents)]
+    for chat, headers in [*zip(chats, agents, strict=True)] * 3:
+        assert rig.work(chat, 1, headers=headers).usage.cache_read > 10_000
+    assert not database.read(lambda db: page.recorded(db, stats.Scope()))["causes"]
+
+
+def change_system(template):
+    return lambda chat, value: chat.system.__setitem__(0, template.format(value))
+
+
+DRIFTS = [
+    (change_system("Now: {}"), "2027-01-04T09:00:00Z", "2027-01-04T09:05:31Z", "system", "timestamp"),
+    (change_system("Run {}"), "0b9c1f3e-aaaa-4bbb-8ccc-123456789abc", "7d2e9a10-1111-4222-8333-fedcba987654", "system", "random id"),
+    (change_system("Trace {} begins"), "req_8fK2mQ9xZ1", "req_P0aLw77bXc", "system", "random id"),
+    (change_system("Working in {}"), "/srv/app", "/srv/other/place", "system", "working directory"),
+    (change_system("Working in {}"), r"C:\work\a", r"D:\b", "system", "working directory"),
+    (change_system("Be {}"), "brief", "thorough", "system", "other"),
+    (lambda chat, order: chat.tools.sort(key=lambda tool: tool["name"], reverse=order), False, True, "tools", "tool order"),
+    (lambda chat, name: chat.tools[0].update(name=name), "One", "Two", "tools", "tool added or removed"),
+    (lambda chat, time: chat.messages[0]["content"][0].update(text=f"It is {time}"), "09:00", "09:05", "message 0", "timestamp"),
+    (lambda chat, text: chat.messages[2]["content"][0].update(content=text), "first", "second", "message 2", "other"),
+]
+
+
+@pytest.mark.parametrize(("change", "before", "after", "region", "kind"), DRIFTS)
+def test_drift_is_named_counted_and_priced(rig, change, before, after, region, kind):
+    chat = Chat()
+    chat.say("user", "Hi")
+    chat.answer(chat.call("Read"), "text")
+    change(chat, before)
+    rig.work(chat, 2)
+    change(chat, after)
+    rig.work(chat, 2)
+    [drift] = database.read(lambda db: page.recorded(db, stats.Scope()))["drift"]
+    assert (drift["drift_region"], drift["drift_kind"], drift["count"]) == (region, kind, 1) and drift["usd"] > 0.01
+    assert totals()["events"]["cache_drift"] == 1
+
+
+def test_misses_are_put_down_to_their_cause_and_a_slow_session_gets_advice(rig):
+    set_config({"keepalive.policy": "off", "pruner.enabled": False})
+    chat = rig.chat(10)
+    for _ in range(3):
+        rig.come_back(chat, after=900)
+    del chat.messages[5:]
+    rig.come_back(chat, after=1)
+    chat.model = "claude-sonnet-5-6"
+    rig.come_back(chat, after=1)
+    chat.messages[:] = [{"role": "user", "content": [{"type": "text", "text": "A summary."}]}]
+    rig.send(chat)
+    causes = {row["cause"]: row["count"] for row in database.read(lambda db: page.recorded(db, stats.Scope()))["causes"]}
+    assert causes == {"idle expiry": 3, "edited history": 1, "model switch": 1, "compaction": 1}
+    assert totals()["events"] == {"cache_injected": 0, "cache_drift": 0, "ttl_advice": 1}

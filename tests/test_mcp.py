@@ -1,0 +1,101 @@
+import asyncio
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from mcp import Client, StdioServerParameters
+
+from cachelane.core import EXPAND_TOOL, paths
+from tests.helpers import cli, post, set_config
+from tests.test_relay import hello
+from tests.transcripts import Transcript
+
+PIXEL = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "iVBORw0KGgo="}}
+
+
+def rpc(*messages, session=""):
+    lines = [m if isinstance(m, str) else json.dumps({"jsonrpc": "2.0", **m}) for m in messages]
+    output = cli("mcp", stdin="\r\n".join(lines), env={"CLAUDE_CODE_SESSION_ID": session})
+    return [json.loads(line) for line in output.splitlines()]
+
+
+def expand(query="", call="", session=""):
+    params = {"name": "cachelane_expand", "arguments": {"block_id": query}, "_meta": {"claudecode/toolUseId": call}}
+    return rpc({"id": 1, "method": "tools/call", "params": params}, session=session)[0]["result"]
+
+
+@pytest.fixture
+def worked(daemon, config, mock):
+    """A pruned conversation whose model has just asked to expand something."""
+    chat = hello()
+    calls = [chat.call("Read", file_path="/p/ünï.py"), chat.call("Bash", command="make  all"), chat.call("Write", file_path="/p/w", content="WRITTEN")]
+    for call, output in zip(calls, [chat.text(900) + "\ud83d", [{"type": "text", "text": chat.text(9)}, PIXEL], "ok"], strict=True):
+        chat.answer(call, output)
+    for _ in range(5):
+        chat.answer(chat.call("Bash"), chat.text(300))
+    mock.replies.append([asking := chat.call(EXPAND_TOOL)])
+    daemon.ask("session", {"session": chat.session, "cold": True})
+    post(config["proxy.port"], chat.body(), chat.headers())
+    daemon.ask("status")
+    return chat, calls, asking["id"]
+
+
+def test_expand_finds_a_result_by_id_path_or_command(worked):
+    chat, (read, bash, write), asking = worked
+    original = [{"type": "text", "text": chat.messages[2]["content"][0]["content"]}]
+    assert [expand(query, asking)["content"] for query in (read["id"], "/p/ünï.py", "ünï.py")] == [original] * 3
+    assert expand("make  all", asking)["content"][1] == {"type": "image", "data": "iVBORw0KGgo=", "mimeType": "image/png"}
+    assert "WRITTEN" in expand(write["id"], asking)["content"][0]["text"]
+    assert f"{bash['id']}  Bash  make all" in expand("", asking)["content"][0]["text"]
+    assert expand("no such thing", asking)["isError"]
+
+
+def test_expand_never_reads_another_session(worked, config, mock):
+    chat, (read, *_), _ = worked
+    other = hello(session="other", seed=2)
+    mock.replies.append([asking := other.call(EXPAND_TOOL)])
+    post(config["proxy.port"], other.body(), other.headers())
+    # The server's own session id is stale, as after /clear.
+    assert expand(read["id"], asking["id"], session=chat.session)["isError"]
+    assert expand(read["id"], "toolu_unknown", session=chat.session)["isError"]
+
+
+def test_expand_falls_back_to_the_transcript_that_holds_the_call(config):
+    set_config({"features.auto_proxy": False})
+    folder = Path(paths.claude("projects", "-p"))
+    Transcript("stale").turn().turn(output="OLD SESSION").write(folder / "stale.jsonl")
+    Transcript("now").turn().turn(output="THE ORIGINAL").turn().write(folder / "now.jsonl")
+    assert expand("toolu_now_1", "toolu_now_3", "stale")["content"] == [{"type": "text", "text": "THE ORIGINAL"}]
+    assert expand("toolu_stale_1", "toolu_now_3", "stale")["isError"]
+
+
+def test_bad_messages_get_errors_and_the_server_goes_on(config):
+    answers = rpc(
+        "{torn",
+        "[]",
+        "",
+        {"method": "notifications/initialized"},
+        {"id": 1, "method": "server/discover"},
+        {"id": 2, "method": "tools/call", "params": {"name": "nothing"}},
+        {"id": 3, "method": "tools/call", "params": {"name": "cachelane_stats", "arguments": []}},
+        {"id": "last", "method": "ping"},
+    )
+    assert [answer.get("error", {}).get("code") for answer in answers] == [-32700, -32600, -32601, -32602, -32602, None]
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+def test_the_official_client_lists_and_calls_all_four_tools(worked, mode):
+    chat, (_, _, write), _ = worked
+    env = os.environ | {"CLAUDE_CODE_SESSION_ID": chat.session}
+
+    async def talk():
+        async with Client(StdioServerParameters(command=sys.executable, args=["-m", "cachelane.cli", "mcp"], env=env), mode=mode) as client:
+            names = [tool.name for tool in (await client.list_tools()).tools]
+            return {name: await client.call_tool(name, {"block_id": write["id"]} if "expand" in name else {}) for name in names}
+
+    answers = asyncio.run(talk())
+    texts = {name.removeprefix("cachelane_"): answer.content[0].text for name, answer in answers.items() if not answer.is_error}
+    assert "WRITTEN" in texts["expand"] and json.loads(texts["health"])["running"]
+    assert json.loads(texts["stats"])["pruned_blocks"] == json.loads(texts["explain"])["results"]["pruned"] > 0

@@ -1,0 +1,119 @@
+import os
+import socket
+import ssl
+import subprocess
+import threading
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+import trustme
+
+from cachelane.core import config as configs
+from cachelane.core import paths
+from cachelane.proxy import upstream
+from tests.helpers import CACHELANE, Mock, cli, free_port, post, set_config
+
+
+@pytest.fixture(autouse=True)
+def fresh_trust(monkeypatch):
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    upstream._trust.cache_clear()
+    yield
+    upstream._trust.cache_clear()
+
+
+def secure_mock(authority):
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    return Mock(context)
+
+
+def trust(monkeypatch, home, variable):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(home / variable)
+    monkeypatch.setenv(variable, str(home / variable))
+    return authority
+
+
+def status_through(rig, url):
+    set_config(configs.upstream_settings(url))
+    return rig.post(None, method="GET", path="/v1/models").status
+
+
+def test_an_extra_ca_adds_to_the_default_ones(rig, monkeypatch, home):
+    authorities = [trust(monkeypatch, home, name) for name in ("SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS")]
+    for authority, expected in zip([*authorities, trustme.CA()], (200, 200, 502), strict=True):
+        with secure_mock(authority) as server:
+            assert status_through(rig, server.url) == expected
+
+
+def tunnel(handler):
+    def pump(source, sink):
+        with suppress(OSError):
+            while data := source.recv(65536):
+                sink.sendall(data)
+
+    with socket.create_connection(("127.0.0.1", int(handler.path.split(":")[1]))) as far:
+        handler.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
+        threading.Thread(target=pump, args=(far, handler.connection), daemon=True).start()
+        pump(handler.connection, far)
+
+
+@pytest.mark.parametrize(("no_proxy", "tunnels"), [("", 1), ("example.org, 127.0.0.1", 0)])
+def test_https_proxy_and_no_proxy_are_honoured(rig, monkeypatch, home, no_proxy, tunnels):
+    with Mock() as proxy, secure_mock(trust(monkeypatch, home, "NODE_EXTRA_CA_CERTS")) as server:
+        proxy.default = tunnel
+        monkeypatch.setenv("HTTPS_PROXY", proxy.url)
+        monkeypatch.setenv("NO_PROXY", no_proxy)
+        assert status_through(rig, server.url) == 200
+        assert [request.method for request in proxy.requests] == ["CONNECT"] * tunnels
+
+
+def test_our_own_probes_bypass_proxies(daemon, mock):
+    assert "process" in cli("doctor", status=1, env={"HTTP_PROXY": mock.url, "NO_PROXY": ""})
+    assert not mock.requests
+
+
+@pytest.mark.parametrize("damage", [b'{"proxy": {"upstream_ho', b"", b'{"pruner": {"k": "three"}}', None])
+def test_a_broken_config_never_reroutes_a_gateways_traffic(rig, mock, damage):
+    path = Path(paths.own(paths.CONFIG))
+    path.unlink() if damage is None else path.write_bytes(damage)
+    for _ in range(2):
+        assert rig.post(None, method="GET", path="/v1/models").status == 200
+        rig.restart()
+    assert len(mock.requests) == 2
+
+
+def test_with_no_good_config_at_all_the_proxy_does_not_guess():
+    paths.make_home()
+    Path(paths.own(paths.CONFIG)).write_text("{")
+    assert "config.json is not valid JSON" in cli("proxy", "--port", free_port(), status=1)
+
+
+@contextmanager
+def another_proxy(home, upstream_url):
+    """Any relay will do as the other proxy, so it is a second CacheLane with a home of its own."""
+    port = free_port()
+    command = [*CACHELANE, "proxy", "--port", str(port), "--upstream", upstream_url]
+    with subprocess.Popen(command, env=os.environ | {"CACHELANE_HOME": str(home / "other")}, stdout=subprocess.PIPE) as process:
+        try:
+            assert b"listening" in process.stdout.readline()
+            yield port
+        finally:
+            process.terminate()
+
+
+def test_chains_in_front_of_another_proxy(home, mock, config, daemon):
+    with another_proxy(home, mock.url) as port:
+        cli("config", "set", "proxy.upstream", f"http://127.0.0.1:{port}/team")
+        assert post(config["proxy.port"], None, method="GET", path="/v1/models").status == 200
+    assert mock.last.path == "/team/v1/models"
+
+
+def test_chains_behind_another_proxy(home, mock, config, daemon):
+    with another_proxy(home, config.base_url) as port:
+        cli("install", "--keep-base-url", env={"ANTHROPIC_BASE_URL": f"http://127.0.0.1:{port}"})
+        assert post(port, None, method="GET", path="/v1/models").status == 200
+    assert len(mock.requests) == 1 and configs.load().upstream == mock.url
+    assert "ANTHROPIC_BASE_URL\":" not in Path(paths.claude("settings.json")).read_text()
