@@ -177,7 +177,7 @@ class Prompt:
     def __init__(self, model: str, settings: int, head: list[Block], history: History, markers: dict[int, int]) -> None:
         self.model, self.settings, self.head, self.markers = model, settings, head, markers
         self.history, self.blocks, self.uses = history, history.blocks, history.uses
-        self.last = len(self.blocks) - 1
+        self.last, self.turn = len(self.blocks) - 1, self.blocks[-1].turn
         self.head_tokens = head[-1].upto if head else 0
         self.head_key = link(settings, head[-1].chain if head else 0)
         self._model_key = fingerprint(model)
@@ -213,10 +213,6 @@ class Prompt:
         while index < self.last and self.blocks[index + 1].role != "assistant":
             index += 1
         return index
-
-    @property
-    def turn(self) -> int:
-        return self.blocks[-1].turn
 
     @property
     def before_newest_turn(self) -> int | None:

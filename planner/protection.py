@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 
 from cachelane.core import EXPAND_TOOL
 from cachelane.core.config import Config
@@ -16,7 +17,7 @@ PROTECTED_TOOLS = (
     *("Skill", "SlashCommand", "Task", "TaskOutput", "ToolSearch", "Workflow"),
 )
 _USER_SPOKE = "the user said:"
-_INSTRUCTION_FILES = ["CLAUDE.md", "CLAUDE.local.md", "AGENTS.md", "SKILL.md", ".claude/plans"]
+_INSTRUCTION_FILE = re.compile(r"\b(?:CLAUDE|CLAUDE\.local|AGENTS|SKILL)\.md$|\.claude[/\\]plans[/\\]")
 _PROSE = ".md", ".txt", ".html", ".rst"
 EXPANDED_PATIENCE = 5  # an expanded result must be idle this many times longer than others
 
@@ -27,19 +28,21 @@ FADING_TURNS, SATURATING_TOKENS = 35, 4000
 # In the middle of a piece of work, the files of the last few turns are far likelier to be needed.
 WORKING_SET_FACTOR, WORKING_SET_TURNS = 4, 10
 
-NEWEST, IN_USE = "newest turn", "in use"
+NEWEST, IN_USE, EXCLUDED = "newest turn", "in use", "excluded"
 
 
 class Protection:
     def __init__(self, prompt: Prompt, references: References, config: Config) -> None:
-        self._prompt, self._references, self._config = prompt, references, config
+        self._prompt, self._references = prompt, references
+        lists = (config["classification.exclude"], EXCLUDED), (config["classification.pin"], "pinned")
+        self._globs = [(chosen, reason) for chosen, reason in lists if chosen]
         self._reminders = set(references.reminders.values())
         self._patience = config["pruner.k"]
         self._working_set = WORKING_SET_FACTOR if prompt.answers_a_call else 0
 
     def chosen_by_user(self, call: Block) -> str:
-        for key, reason in ("classification.exclude", "excluded"), ("classification.pin", "pinned"):
-            if globs.matches(self._config[key], call.path, call.command):
+        for chosen, reason in self._globs:
+            if globs.matches(chosen, call.path, call.command):
                 return reason
         return ""
 
@@ -50,7 +53,7 @@ class Protection:
             return "protected tool"
         if _USER_SPOKE in result.text[:500]:
             return "the user's answer"
-        if singly and call.path.endswith(".md") and globs.matches(_INSTRUCTION_FILES, call.path):
+        if singly and call.path.endswith(".md") and _INSTRUCTION_FILE.search(call.path):
             return (
                 "instruction file"  # an ordinary file, on disk: worth keeping only where that holds nothing else back
             )

@@ -66,9 +66,11 @@ class Pruner:
                 pointed_at[target] = pointed_at.get(target, 0) + text_tokens(end - start - len(note))
         candidates = []
         for use in prompt.uses:
-            if use.id in pruned:
+            size = prompt.blocks[use.result].tokens
+            if size <= STUB_TOKENS or use.id in pruned:
                 continue
-            size = self._layout.tokens(use.result) - self._layout.tokens(use.result - 1)
+            if use.result in effect.results:
+                size = text_tokens(len(effect.results[use.result]))
             freed = size - STUB_TOKENS - pointed_at.get(use.id, 0)
             if freed > 0 and not protection.passing_reason(use) and not protection.lasting_reason(use, singly=True):
                 risk = protection.risk(use, use.result)

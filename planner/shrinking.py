@@ -8,18 +8,23 @@ from cachelane.core import OWN_TOOL_PREFIX
 from cachelane.core.prompt import Prompt, Use
 from cachelane.planner import shrinkers
 from cachelane.planner.frozen import SHRINK, Decision, Frozen, sha
-from cachelane.planner.protection import Protection
-from cachelane.planner.repeats import Repeats
+from cachelane.planner.protection import EXCLUDED, Protection
+from cachelane.planner.repeats import Lines, Repeats
 
 _WAY_BACK = "; cachelane_expand returns the original"
 _WRITTEN = "content:\n"
+
+
+def _may_shrink(prompt: Prompt, use: Use, protection: Protection) -> bool:
+    exempt = use.tool.startswith(OWN_TOOL_PREFIX) or protection.lasting_reason(use, singly=True)
+    return not exempt and not shrinkers.removed_by_hook(prompt.blocks[use.result].text)
 
 
 class Shrinker:
     """Keeps the index of visible text that references may point at."""
 
     def __init__(self) -> None:
-        self._repeats, self._uses, self._tip = Repeats(), 0, (-1, 0)
+        self.restart()
 
     def restart(self) -> None:
         self._repeats, self._uses, self._tip = Repeats(), 0, (-1, 0)
@@ -31,36 +36,25 @@ class Shrinker:
         decisions = {}
         for use in sorted(prompt.uses[self._uses :], key=lambda use: use.result):
             call, result = prompt.blocks[use.call], prompt.blocks[use.result]
+            if protection.chosen_by_user(call) == EXCLUDED:
+                continue
             if use.tool == "Write" and (written := call.text.partition(_WRITTEN)[2]):
-                self._repeats.add(call, written, sha(written), [], is_result=False)
-            if result.parts != ("text",) or len(result.text) > shrinkers.LONGEST_TEXT or use.id in frozen.pruned:
-                continue
-            decision = frozen.shrunk.get(use.id)
-            if protection.chosen_by_user(call) == "excluded":
-                continue
-            if (
-                not decision
-                and use.result >= fresh
-                and (decision := self._decide(prompt, use, frozen, protection, enabled))
-            ):
-                decisions[use.id] = decision
-            text = shrinkers.apply_stages(result.text, decision.stages) if decision else result.text
-            self._repeats.add(call, text, sha(result.text), decision.references if decision else [], is_result=True)
+                self._repeats.add(Lines(call, written), sha(written), [], is_result=False)
+            if result.parts == ("text",) and shrinkers.LEAST_SAVING < len(result.text) <= shrinkers.LONGEST_TEXT:
+                is_open = use.result >= fresh and use.id not in frozen.shrunk and _may_shrink(prompt, use, protection)
+                if use.id not in frozen.pruned and (decision := self._take_in(prompt, use, frozen, enabled * is_open)):
+                    decisions[use.id] = decision
         self._uses, self._tip = len(prompt.uses), (prompt.last, prompt.blocks[-1].chain)
         return replace(frozen, shrunk=frozen.shrunk | decisions) if decisions else frozen
 
-    def _decide(
-        self, prompt: Prompt, use: Use, frozen: Frozen, protection: Protection, enabled: list[str]
-    ) -> Decision | None:
-        call, text = prompt.blocks[use.call], prompt.blocks[use.result].text
-        if (
-            use.tool.startswith(OWN_TOOL_PREFIX)
-            or protection.lasting_reason(use, singly=True)
-            or shrinkers.removed_by_hook(text)
-        ):
-            return None
-        plain_output = call.command and "<system-reminder>" not in text
-        stages = shrinkers.shrink(text, call.command, enabled, way_back=_WAY_BACK) if plain_output else []
-        cleaned = shrinkers.apply_stages(text, stages)
-        references = self._repeats.find(call, cleaned, frozen.pruned) if "repeats" in enabled else []
-        return Decision(SHRINK, use.id, sha(text), stages, references) if stages or references else None
+    def _take_in(self, prompt: Prompt, use: Use, frozen: Frozen, enabled: list[str]) -> Decision | None:
+        """Indexes a result as the model will see it, after any of the `enabled` shrinkers."""
+        call, text, known = prompt.blocks[use.call], prompt.blocks[use.result].text, frozen.shrunk.get(use.id)
+        stages, references = (known.stages, known.references) if known else ([], [])
+        if enabled and call.command and "<system-reminder>" not in (body := text.partition("\n<system-reminder>")[0]):
+            stages = shrinkers.shrink(body, call.command, enabled, way_back=_WAY_BACK)
+        lines, digest = Lines(call, shrinkers.apply_stages(text, stages)), sha(text)
+        if "repeats" in enabled:
+            references = self._repeats.find(lines, frozen.pruned)
+        self._repeats.add(lines, digest, references, is_result=True)
+        return Decision(SHRINK, use.id, digest, stages, references) if enabled and (stages or references) else None

@@ -59,11 +59,10 @@ def _timeline(db: Connection, session: str) -> list[dict[str, Any]]:
 
 
 def run(transcripts: list[Path], config: Config, options: Options, progress: sources.Progress) -> dict[str, Any]:
-    index = Index(config, options)
+    index = Index()
     with closing(index.db) as db:
-        for path in transcripts:
-            index.add(path, progress)
-        index.select()
+        index.add(transcripts, config, options, progress)
+        index.select(options.since)
         counts = index.facts.counts
         if counts["torn_lines"] and not counts["records"]:
             raise CacheLaneError(

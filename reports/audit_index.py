@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import json
 import os
+import signal
 import sqlite3
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from cachelane.core import VERSION, CacheLaneError, database, files, paths
 from cachelane.core.config import Config
-from cachelane.core.models import load_models
+from cachelane.core.models import ModelTable, load_models
 from cachelane.core.prompt import fingerprint
 from cachelane.core.transcript import Reader
-from cachelane.planner.habits import Habits
 from cachelane.planner.planning import Planner
 from cachelane.reports import scan, sources
 
+MOST_WORKERS, WORTH_SHARING_BYTES, HUGE_BYTES = 4, 4 << 20, 64 << 20
 _SCHEMA = f"""
     PRAGMA synchronous=OFF;
-    CREATE TABLE IF NOT EXISTS files (id INTEGER PRIMARY KEY, path TEXT UNIQUE, stamp TEXT, facts TEXT, habits TEXT);
+    CREATE TABLE IF NOT EXISTS files (id INTEGER PRIMARY KEY, path TEXT UNIQUE, stamp TEXT, facts TEXT);
     CREATE TABLE IF NOT EXISTS replies (file INTEGER, {", ".join(scan.COLUMNS)});
     CREATE INDEX IF NOT EXISTS replies_by_file ON replies (file);
     CREATE TEMP TABLE chosen (file INTEGER PRIMARY KEY);
@@ -57,59 +59,79 @@ def _connect() -> sqlite3.Connection:
         return sqlite3.connect("", isolation_level=None).executescript(_SCHEMA).connection
 
 
+@dataclass
+class Job:
+    """The scan of one transcript. It depends on no other, so it can run in any process and be kept."""
+
+    path: Path
+    config: Config
+    models: ModelTable
+    options: Options
+    facts: dict[str, Any] = field(default_factory=dict)  # complete once the rows are read
+
+    def rows(self, progress: sources.Progress) -> Iterator[scan.Row]:
+        reader, replay = Reader(), self.options.replay
+        scanner = scan.Scan(reader, self.models, Planner(self.config) if replay else None, self.options.subscription)
+        try:
+            yield from scanner.rows(sources.steps(self.path, reader, progress))
+        except OSError as error:
+            raise CacheLaneError(f"{self.path} cannot be read: {error.strerror}") from error
+        counts = {"records": reader.records, "torn_lines": reader.torn, "unknown_records": reader.unknown}
+        self.facts |= {"counts": counts, "tools": reader.tools, "called": sorted(scanner.called), "replayed": replay}
+
+    def run(self) -> tuple[Path, list[scan.Row], dict[str, Any]]:
+        return self.path, list(self.rows(int)), self.facts
+
+
+def _results(jobs: list[Job], progress: sources.Progress) -> Iterator[tuple[Path, Iterable[scan.Row], dict[str, Any]]]:
+    """Ordinary transcripts are shared among processes. A huge one streams through this one, to keep memory flat."""
+    sizes = {job.path: job.path.stat().st_size for job in jobs}
+    shared = sorted((job for job in jobs if sizes[job.path] < HUGE_BYTES), key=lambda job: -sizes[job.path])
+    workers = min(MOST_WORKERS, os.cpu_count() or 1, len(shared))
+    if workers > 1 and sum(sizes[job.path] for job in shared) > WORTH_SHARING_BYTES:
+        import multiprocessing
+
+        jobs = [job for job in jobs if sizes[job.path] >= HUGE_BYTES]
+        with multiprocessing.Pool(workers, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
+            for result in pool.imap(Job.run, shared):
+                progress(sizes[result[0]])
+                yield result
+    for job in jobs:
+        yield job.path, job.rows(progress), job.facts
+
+
 class Index:
-    def __init__(self, config: Config, options: Options) -> None:
-        self._config, self._options, self._models = config, options, load_models()
-        self._signature = [
-            VERSION,
-            files.stamp(paths.own(paths.MODELS)),
-            options.subscription,
-            fingerprint(repr(config.values)),
-        ]
-        self._habits = json.dumps(Habits().state())  # carried from each transcript to the next
+    def __init__(self) -> None:
         self.db, self.facts = _connect(), Facts()
         self.db.row_factory = sqlite3.Row
 
-    def _scan(self, path: Path, number: int, progress: sources.Progress) -> dict[str, Any]:
-        reader, planner = Reader(), Planner(self._config, Habits(**json.loads(self._habits)))
-        scanner = scan.Scan(reader, self._models, planner if self._options.replay else None, self._options.subscription)
-        rows = scanner.rows(sources.steps(path, reader, progress))
-        self.db.executemany(f"INSERT INTO replies VALUES ({number}{', ?' * len(scan.COLUMNS)})", rows)
-        if self._options.replay:
-            self._habits = json.dumps(planner.habits.state())
-        counts = {"records": reader.records, "torn_lines": reader.torn, "unknown_records": reader.unknown}
-        return {
-            "counts": counts,
-            "tools": reader.tools,
-            "called": sorted(scanner.called),
-            "replayed": self._options.replay,
-        }
-
-    def add(self, path: Path, progress: sources.Progress) -> None:
-        stamp = json.dumps([files.stamp(str(path)), self._signature])
-        row = self.db.execute("SELECT * FROM files WHERE path = ?", (str(path),)).fetchone()
-        facts = json.loads(row["facts"]) if row and row["stamp"] == stamp else None
-        if facts and facts["replayed"] >= self._options.replay:
-            number, self._habits = row["id"], row["habits"]
-            progress(path.stat().st_size)
-        else:
-            number = (
-                row["id"] if row else self.db.execute("INSERT INTO files (path) VALUES (?)", (str(path),)).lastrowid
-            )
-            self.db.execute("DELETE FROM replies WHERE file = ?", (number,))
-            try:
-                facts = self._scan(path, number or 0, progress)
-            except OSError as error:
-                raise CacheLaneError(f"{path} cannot be read: {error.strerror}") from error
-            values = stamp, json.dumps(facts), self._habits, number
-            self.db.execute("UPDATE files SET stamp = ?, facts = ?, habits = ? WHERE id = ?", values)
-            self.facts.counts["files_read"] += 1
-        self.db.execute("INSERT OR IGNORE INTO chosen VALUES (?)", (number,))
+    def _choose(self, number: int, facts: dict[str, Any]) -> None:
+        self.db.execute("INSERT INTO chosen VALUES (?)", (number,))
         self.facts.counts.update(facts["counts"], files=1)
         self.facts.tools |= facts["tools"]
         self.facts.called.update(facts["called"])
 
-    def select(self) -> None:
+    def add(self, transcripts: list[Path], config: Config, options: Options, progress: sources.Progress) -> None:
+        models, stale = load_models(), {}
+        settings = VERSION, files.stamp(paths.own(paths.MODELS)), options.subscription, fingerprint(repr(config.values))
+        for path in transcripts:
+            stamp = json.dumps([files.stamp(str(path)), settings])
+            self.db.execute("INSERT OR IGNORE INTO files (path) VALUES (?)", (str(path),))
+            row = self.db.execute("SELECT * FROM files WHERE path = ?", (str(path),)).fetchone()
+            if row["stamp"] == stamp and (facts := json.loads(row["facts"]))["replayed"] >= options.replay:
+                self._choose(row["id"], facts)
+                progress(path.stat().st_size)
+            else:
+                stale[path] = row["id"], stamp
+        for path, rows, facts in _results([Job(path, config, models, options) for path in stale], progress):
+            number, stamp = stale[path]
+            self.db.execute("DELETE FROM replies WHERE file = ?", (number,))
+            self.db.executemany(f"INSERT INTO replies VALUES ({number}{', ?' * len(scan.COLUMNS)})", rows)
+            self.db.execute("UPDATE files SET stamp = ?, facts = ? WHERE id = ?", (stamp, json.dumps(facts), number))
+            self._choose(number, facts)
+        self.facts.counts["files_read"] = len(stale)
+
+    def select(self, since: float) -> None:
         """Makes the table `counted`: each reply once, from its fullest snapshot."""
         for number, path in self.db.execute("SELECT id, path FROM files WHERE id NOT IN chosen").fetchall():
             if not os.path.exists(path):
@@ -121,5 +143,5 @@ class Index:
             "cache_write_5m_usd + cache_write_1h_usd + output_usd AS usd, "
             "iif(long_ttl, long_usd, short_usd) AS direct_usd "
             "FROM replies WHERE file IN chosen AND at >= ? GROUP BY id",
-            (self._options.since,),
+            (since,),
         )

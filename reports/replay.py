@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cachelane.core.cache import Layout, PromptCache
 from cachelane.core.models import Model
-from cachelane.core.prompt import Block, Prompt
+from cachelane.core.prompt import ONE_HOUR, Block, Prompt
 from cachelane.core.reply import Reply
 from cachelane.core.usage import Usage
 from cachelane.planner import keepalive, outcome, references

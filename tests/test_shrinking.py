@@ -10,7 +10,7 @@ from cachelane.core.config import SHRINKERS
 from cachelane.core.prompt import read_block
 from cachelane.demo.session import Chat
 from cachelane.planner import shrinkers
-from cachelane.planner.repeats import Repeats
+from cachelane.planner.repeats import Lines, Repeats
 from tests.helpers import OLDER, cli, cli_json, own_files_content, results, set_config, totals
 
 NOISY = "\n".join(f"\x1b[32mPASSED\x1b[0m secret_test_{number}" for number in range(60))
@@ -86,8 +86,8 @@ def test_a_result_can_be_rebuilt_from_its_references_and_the_visible_context(rea
         content = "\n".join(line for start, size in slices for line in FILE.split("\n")[start : start + size])
         text, first = (numbered(content, first), first) if is_read else (content, 1)
         call = read_block("assistant", {"type": "tool_use", "id": f"t{number}", "name": "Read" if is_read else "Bash", "input": {}})
-        references = repeats.find(call, text, ())
-        repeats.add(call, text, "", references, is_result=True)
+        references = repeats.find(Lines(call, text), ())
+        repeats.add(Lines(call, text), "", references, is_result=True)
         rebuilt, visible[call.ref] = [], {}
         for line in shrinkers.apply(text, [reference[:3] for reference in references]).split("\n"):
             if note := NOTE.match(line):
@@ -109,7 +109,7 @@ def test_a_repeat_becomes_a_reference_even_when_its_lines_have_moved(rig):
     first, whole = run(rig, chat, numbered(FILE), "Read", file_path="/p/a.py")
     _, again = run(rig, chat, numbered("a new first line\n" + FILE), "Read", file_path="/p/a.py")
     assert whole == numbered(FILE)
-    assert again.split("\n")[2:] == [f"[cachelane: lines 3-121 here are the same as lines 2-120 of Read result {first} (/p/a.py) above]"]
+    assert again.split("\n")[1:] == [f"[cachelane: lines 2-121 here are the same as lines 1-120 of Read result {first} (/p/a.py) above]"]
     assert totals()["shrunk_tokens"] > 1500 and totals()["savings_ratio"] > 0.1
     assert cli_json("explain")["shrunk_tokens"] > 1500
 
