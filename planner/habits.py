@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
@@ -22,7 +22,6 @@ _PRIOR_RETURNS = 2  # the weight of that curve in each span, as a number of retu
 _PRIOR_REQUESTS, _PRIOR_PAUSES = 40, ((600, 1.0), (1800, 0.4), (7200, 0.4))
 _MEMORY = 20_000  # requests; older history counts for half
 
-FLOOR, POWER = 0.1, 4
 REFETCH_TARGET, _REFETCH_PRIOR_REQUESTS = 0.006, 1000
 
 
@@ -52,7 +51,8 @@ class Habits:
     refetches: float = 0
 
     def state(self) -> dict[str, Any]:
-        return asdict(self)
+        tables = {name: {key: row[:] for key, row in getattr(self, name).items()} for name in ("waited", "returns")}
+        return vars(self) | tables | {"pauses": self.pauses[:]}
 
     def note_wait(self, waiting: str, seconds: float, *, returned: bool) -> None:
         if seconds < _EDGES[0] or waiting == NOTHING:
@@ -107,4 +107,4 @@ class Habits:
         """Above 1 when the model asks for pruned text more often than the target, which makes pruning shyer."""
         prior = _REFETCH_PRIOR_REQUESTS
         rate = (self.refetches + REFETCH_TARGET * prior) / (self.requests + prior)
-        return max(FLOOR, (rate / REFETCH_TARGET) ** POWER)
+        return max(0.1, (rate / REFETCH_TARGET) ** 4)

@@ -22,6 +22,7 @@ REFETCH_AVERSION = 500_000
 SURE_REQUESTS = 3  # a session seldom ends sooner than this after any given request
 # A warm prune is a bet that the session goes on. It must be nearly repaid by the requests that are as good as certain.
 PRUNING_CAP = 1.025
+FIRST_WARM_PRUNE = 20  # turns; before that, one refetch can be a tenth of the whole bill
 WARM_PRUNE_EVERY = 4  # turns; the sums change slowly, and a look costs time on each request
 
 
@@ -189,9 +190,8 @@ class Planner:
     def is_time_to_look(self, plan: Plan) -> bool:
         if not plan.is_warm:
             return True
-        return (
-            not plan.prompt.answers_a_call or not plan.prompt.turn % WARM_PRUNE_EVERY
-        ) and plan.conversation.lessons.allows(lessons.WARM_PRUNING)
+        turn, is_allowed = plan.prompt.turn, plan.conversation.lessons.allows(lessons.WARM_PRUNING)
+        return is_allowed and turn >= FIRST_WARM_PRUNE and not (plan.prompt.answers_a_call and turn % WARM_PRUNE_EVERY)
 
     def accepts(self, pruned: Plan, plan: Plan, batch: Batch) -> bool:
         """Checks a batch against the markers that it really gets, and against the session's cap."""

@@ -26,7 +26,7 @@ EXPANDED_PATIENCE = 5  # an expanded result must be idle this many times longer 
 WRITTEN_RISK, READ_RISK, OTHER_RISK, PROSE_FACTOR = 0.15, 0.09, 0.02, 0.25
 FADING_TURNS, SATURATING_TOKENS = 35, 4000
 # In the middle of a piece of work, the files of the last few turns are far likelier to be needed.
-WORKING_SET_FACTOR, WORKING_SET_TURNS = 4, 10
+WORKING_SET_FACTOR, WORKING_SET_TURNS = 3, 10
 
 NEWEST, IN_USE, EXCLUDED = "newest turn", "in use", "excluded"
 

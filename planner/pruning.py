@@ -135,7 +135,9 @@ class Pruner:
 
     def _best_stubs(self, after: int, live: list[Entry], terms: Terms) -> Batch:
         loss, worth, warm = self._rewrite(after + 1, live, terms)
-        chosen = [c for c in self._stubs if c.first > after and (c.freed - c.returning) * worth > c.risk * terms.refetch]
+        chosen = [
+            c for c in self._stubs if c.first > after and (c.freed - c.returning) * worth > c.risk * terms.refetch
+        ]
         freed, risk = sum([c.freed for c in chosen]), sum([c.risk for c in chosen])
         returning = sum([c.returning for c in chosen])
         gain = (freed - returning) * worth - risk * terms.refetch - loss

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import hmac
 import json
 import math
@@ -145,7 +146,9 @@ class Daemon:
     def _heard_from(self, session: str, *, windowed: bool | None = None) -> None:
         if windowed is None:
             windowed = session in self._present and self._present[session].windowed
-        self._present[session] = Presence(time.monotonic() + (WINDOW_SECONDS if windowed else SESSION_SECONDS), windowed)
+        self._present[session] = Presence(
+            time.monotonic() + (WINDOW_SECONDS if windowed else SESSION_SECONDS), windowed
+        )
 
     async def _handle(self, exchange: Exchange) -> None:
         if not exchange.target.startswith(client.CONTROL.encode()):
@@ -259,5 +262,8 @@ def run(overrides: dict[str, Any], *, detached: bool, on_ready: Callable[[str], 
     if config.stored and not config.problem:
         with suppress(OSError):
             configs.keep_as_last_good(config)
-    sys.setswitchinterval(0.001)  # how long a thread that reads a large request can hold up a stream
+    # The loop waits this long after each system call while a thread reads a large request.
+    sys.setswitchinterval(0.00005)
+    gc.freeze()
+    gc.set_threshold(700, 10, 1000)  # a full collection walks every held block, and every stream waits for it
     asyncio.run(Daemon(Service(config, overrides, Clock()), detached=detached).run(on_ready))

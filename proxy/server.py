@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import io
 import json
 import socket
 import struct
@@ -83,8 +84,7 @@ class Connection(asyncio.Protocol):
         self._server = server
         self._http = h11.Connection(h11.SERVER, max_incomplete_event_size=LARGEST_HEAD)
         self._exchange: Exchange | None = None
-        self._chunks: list[bytes] = []
-        self._received, self._discarding = 0, False
+        self._body, self._discarding = io.BytesIO(), False
         self._task: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self.writable = asyncio.Event()
@@ -142,7 +142,7 @@ class Connection(asyncio.Protocol):
 
     def _refuse(self, status: int, message: str) -> None:
         """Closing while the client still sends would reset the connection before it reads why."""
-        self._discarding, self._chunks = True, []
+        self._discarding, self._body = True, io.BytesIO()
         if self._http.our_state in (h11.IDLE, h11.SEND_RESPONSE):
             self.answer(
                 status, _error(status, message), with_body=not self._exchange or self._exchange.method != b"HEAD"
@@ -163,19 +163,18 @@ class Connection(asyncio.Protocol):
             if isinstance(event, h11.Request):
                 self._begin(event)
             elif isinstance(event, h11.Data):
-                self._chunks.append(event.data)
-                self._received += len(event.data)
-                if self._received > LARGEST_BODY:
+                self._body.write(event.data)
+                if self._body.tell() > LARGEST_BODY:
                     self._refuse(413, "the request is over the API's limit of 128 MB")
             elif isinstance(event, h11.EndOfMessage) and self._exchange:
                 self._close_after(None)
-                self._exchange.body, self._chunks = b"".join(self._chunks), []
+                self._exchange.body, self._body = self._body.getvalue(), io.BytesIO()
                 self._task = self._server.spawn(self._serve(self._exchange))
             else:
                 return
 
     def _begin(self, head: h11.Request) -> None:
-        self._exchange, self._received = Exchange(self, head), 0
+        self._exchange = Exchange(self, head)
         self._close_after(IDLE_SECONDS)
         if objection := _objection(self._exchange):
             self._refuse(*objection)

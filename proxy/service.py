@@ -45,6 +45,8 @@ class Service:
         habits, lessons = learned or (None, {})
         self.planner.habits = Habits(**habits or {})
         lanes = Lanes(self.storage, self.planner.habits, {key: Lessons(**value) for key, value in lessons.items()})
+        self.upstream.prepare(self.config.upstream)
+        await self.upstream.close()  # makes httpcore import what it imports lazily
         self.traffic = Traffic(self.planner, load_usable_models(), lanes, self.storage, self.clock)
 
     @property

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 import os
-import socket
 import ssl
 import sys
 import time
 import urllib.request
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import certifi
+
+from cachelane.proxy.sockets import Backend
 
 # httpx would import its own command line, and with it click and rich, wherever those are installed.
 sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
@@ -21,8 +22,6 @@ import httpx  # noqa: E402
 
 Headers = list[tuple[bytes, bytes]]
 
-CONNECT_SECONDS = 30
-SILENCE_SECONDS = 3700  # the API works on a request for up to an hour
 POOL_SECONDS = 50  # below the idle limits of common load balancers
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer transfer-encoding "
@@ -98,13 +97,18 @@ class Upstream:
 
     def _pool(self, url: httpx.URL) -> httpx.AsyncHTTPTransport:
         if (key := (url.scheme, url.netloc)) not in self._pools:
-            self._pools[key] = httpx.AsyncHTTPTransport(
+            self._pools[key] = transport = httpx.AsyncHTTPTransport(
                 verify=_trust() if url.scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
                 proxy=_outbound_proxy(url),
                 limits=httpx.Limits(max_connections=None, max_keepalive_connections=16, keepalive_expiry=POOL_SECONDS),
-                socket_options=[(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)],
             )
+            transport._pool._network_backend = Backend()  # httpx has no argument for it
         return self._pools[key]
+
+    def prepare(self, base: str) -> None:
+        """Loads the certificates now, and not during the first request. Any fault shows again when it is sent."""
+        with suppress(ValueError, ImportError, httpx.InvalidURL, OSError):
+            self._pool(httpx.URL(base))
 
     @asynccontextmanager
     async def open(
@@ -122,7 +126,6 @@ class Upstream:
                 url,
                 headers=[(b"host", url.netloc), *end_to_end(headers, _OURS_TO_SET), *length],
                 stream=httpx.ByteStream(body),
-                extensions={"timeout": {"connect": CONNECT_SECONDS, "read": SILENCE_SECONDS}},
             )
             response = await self._pool(url).handle_async_request(request)
             try:
@@ -137,6 +140,6 @@ class Upstream:
             self._active, self._used_at = self._active - 1, time.time()
 
     async def close(self) -> None:
-        pools, self._pools = self._pools, {}
-        for pool in pools.values():
+        """Closes every connection. The pools stay usable."""
+        for pool in list(self._pools.values()):
             await pool.aclose()

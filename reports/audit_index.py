@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import signal
@@ -112,6 +113,7 @@ class Index:
         self.facts.called.update(facts["called"])
 
     def add(self, transcripts: list[Path], config: Config, options: Options, progress: sources.Progress) -> None:
+        gc.set_threshold(50_000)  # a scan makes millions of short-lived objects, and no cycles
         models, stale = load_models(), {}
         settings = VERSION, files.stamp(paths.own(paths.MODELS)), options.subscription, fingerprint(repr(config.values))
         for path in transcripts:

@@ -29,7 +29,13 @@ def test_each_reply_counts_once_from_its_last_snapshot_across_files():
     agent.write(folder / "s1" / "subagents" / "agent-a.jsonl")
     result = audit()
     assert result["requests"] == 6
-    assert result["tokens"] | {"cache_read": 0} == {"input": 12, "cache_read": 0, "cache_write_5m": first.context, "cache_write_1h": agent.context, "output": 240}
+    assert result["tokens"] | {"cache_read": 0} == {
+        "input": 12,
+        "cache_read": 0,
+        "cache_write_5m": first.context,
+        "cache_write_1h": agent.context,
+        "output": 240,
+    }
     for split in "by_model", "by_project", "by_day":
         assert sum(row["usd"] for row in result[split]) == pytest.approx(result["usd"], abs=1e-5)
     assert audit(folder / "s1.jsonl")["requests"] == 5 and audit("--since", "1d")["requests"] == 0
@@ -38,7 +44,11 @@ def test_each_reply_counts_once_from_its_last_snapshot_across_files():
 
 def test_a_file_as_people_save_it_gives_the_same_result(home):
     data = slow_day().bytes()
-    forms = {"a.jsonl": data, "b é.jsonl": codecs.BOM_UTF8 + data.replace(b"\n", b"\r\n\r\n").rstrip(), "c.jsonl.xz": lzma.compress(data)}
+    forms = {
+        "a.jsonl": data,
+        "b é.jsonl": codecs.BOM_UTF8 + data.replace(b"\n", b"\r\n\r\n").rstrip(),
+        "c.jsonl.xz": lzma.compress(data),
+    }
     for name, content in forms.items():
         (home / name).write_bytes(content)
     plain, *others = (audit(home / name) for name in forms)
@@ -81,7 +91,14 @@ def test_each_rebuild_has_its_cause_and_price(home):
     recorded.turn(cold=True)
     recorded.add("system", subtype="compact_boundary")
     rebuilds = audit(recorded.turn(cold=True).write(home / "t.jsonl"))["rebuilds"]
-    assert [row["cause"] for row in rebuilds] == ["idle expiry", "model switch", "unknown", "changed tools or system", "edited history", "compaction"]
+    assert [row["cause"] for row in rebuilds] == [
+        "idle expiry",
+        "model switch",
+        "unknown",
+        "changed tools or system",
+        "edited history",
+        "compaction",
+    ]
     assert rebuilds[0]["usd"] == pytest.approx(before * (5 - 0.2) / 1e6, abs=1e-6)
 
 
@@ -89,7 +106,10 @@ def test_the_verdict_is_plain_about_what_is_best(home):
     slow, quick = slow_day().write(home / "slow.jsonl"), Transcript().turns(8, lines=3).write(home / "quick.jsonl")
     result = audit(slow)
     assert result["replay"]["cachelane_saves_usd"] > result["replay"]["one_hour_saves_usd"] > 0
-    assert [advice["setting"] for advice in result["advice"]] == ["cachelane install", '"promptCacheTtl": "1h" in settings.json']
+    assert [advice["setting"] for advice in result["advice"]] == [
+        "cachelane install",
+        '"promptCacheTtl": "1h" in settings.json',
+    ]
     assert "Change nothing" in cli("audit", quick) and audit(quick, "--no-replay")["replay"] is None
     chatty = Transcript().turns(12, pause=3000, output="Yes.").write(home / "chatty.jsonl")
     assert "1-hour setting is the better advice" in cli("audit", chatty)
@@ -97,15 +117,30 @@ def test_the_verdict_is_plain_about_what_is_best(home):
 
 def test_advice_on_sub_agents_compaction_and_unused_tools(home):
     recorded = Transcript()
-    tools = [{"name": name, "description": "x" * 30_000} for name in ("Bash", "Workflow", "mcp__idle__a", "mcp__cachelane__x")]
-    recorded.add("api-request-shape", shapeHash="h", shape={"tools": [*tools, {"name": "mcp__lazy__a", "defer_loading": True}]})
+    tools = [
+        {"name": name, "description": "x" * 30_000}
+        for name in ("Bash", "Workflow", "mcp__idle__a", "mcp__cachelane__x")
+    ]
+    recorded.add(
+        "api-request-shape", shapeHash="h", shape={"tools": [*tools, {"name": "mcp__lazy__a", "defer_loading": True}]}
+    )
     recorded.add("api-request", shapeHash="h")
     recorded.turns(150, lines=120).write(home / "t" / "s1.jsonl")
     slow_day(agent="a").write(home / "t" / "agent.jsonl")
     advice = audit(home / "t")["advice"]
     settings = " | ".join(item["setting"] for item in advice)
-    assert all(part in settings for part in ("AUTO_COMPACT_WINDOW", '"deny": ["Workflow"]', "claude mcp remove idle", '"subagentPromptCacheTtl": "1h"'))
-    assert "lazy" not in settings and [item["usd"] for item in advice] == sorted((item["usd"] for item in advice), reverse=True)
+    assert all(
+        part in settings
+        for part in (
+            "AUTO_COMPACT_WINDOW",
+            '"deny": ["Workflow"]',
+            "claude mcp remove idle",
+            '"subagentPromptCacheTtl": "1h"',
+        )
+    )
+    assert "lazy" not in settings and [item["usd"] for item in advice] == sorted(
+        (item["usd"] for item in advice), reverse=True
+    )
 
 
 def test_compare_sets_the_policies_side_by_side(home):
@@ -114,7 +149,9 @@ def test_compare_sets_the_policies_side_by_side(home):
     policies = cli_json("benchmark", "compare", path)["policies"]
     bills = {name: policy["input_usd"] for name, policy in policies.items()}
     recorded_bill = audit(path)
-    assert bills["direct"] == pytest.approx(recorded_bill["usd"] - recorded_bill["usd_by_token_class"]["output"], rel=0.03)
+    assert bills["direct"] == pytest.approx(
+        recorded_bill["usd"] - recorded_bill["usd_by_token_class"]["output"], rel=0.03
+    )
     assert bills["clairvoyant"] < bills["cachelane"] < bills["one_hour"] < bills["direct"]
     assert "Prune every turn" in cli("benchmark", "compare", path, "--login", "subscription")
     assert "no price" in cli("benchmark", "compare", path, "--model", "x", status=1)

@@ -48,7 +48,9 @@ def test_a_second_proxy_says_so_and_leaves_the_first_alone(daemon):
 def test_twenty_hooks_at_once_start_one_daemon(config):
     with ThreadPoolExecutor(20) as pool:
         environment = {"ANTHROPIC_BASE_URL": config.base_url}
-        outputs = list(pool.map(lambda n: cli("hook", "session-start", stdin={"session_id": f"s{n}"}, env=environment), range(20)))
+        outputs = list(
+            pool.map(lambda n: cli("hook", "session-start", stdin={"session_id": f"s{n}"}, env=environment), range(20))
+        )
     assert outputs == [""] * 20 and Daemon(config).ask()[0] == OURS
     assert Path(paths.own(paths.LOG)).read_text().count("listening") == 1
 
@@ -76,7 +78,9 @@ def test_a_stranger_on_the_port_is_named_and_told_nothing(daemon, mock):
     payload, environment = {"session_id": "PRIVATE"}, {"ANTHROPIC_BASE_URL": mock.url}
     blocked = json.loads(cli("hook", "pre-turn", stdin=payload, env=environment))
     assert blocked["decision"] == "block" and "config set proxy.port" in blocked["reason"]
-    assert "Another program" in json.loads(cli("hook", "session-start", stdin=payload, env=environment))["systemMessage"]
+    assert (
+        "Another program" in json.loads(cli("hook", "session-start", stdin=payload, env=environment))["systemMessage"]
+    )
     assert not [r for r in mock.requests if b"PRIVATE" in r.raw or token in r.raw + bytes(r.headers)]
     assert "cannot listen" in cli("proxy", status=1)
 
@@ -146,7 +150,9 @@ def test_killed_mid_write_the_store_stays_whole(daemon, config):
 
 
 def test_it_exits_when_no_client_is_left(config):
-    script = "from cachelane.proxy import daemon; daemon.GRACE_SECONDS = 1; daemon.run({}, detached=True, on_ready=print)"
+    script = (
+        "from cachelane.proxy import daemon; daemon.GRACE_SECONDS = 1; daemon.run({}, detached=True, on_ready=print)"
+    )
     with subprocess.Popen([sys.executable, "-uc", script], stdout=subprocess.PIPE) as process:
         process.stdout.readline()
         link = Daemon(config)

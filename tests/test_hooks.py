@@ -23,7 +23,10 @@ def hooks_only(config):
 
 
 def fire(event, path="", session="s1", **fields):
-    assert cli("hook", event, stdin={"session_id": session, "transcript_path": str(path), "cwd": os.getcwd(), **fields}) == ""
+    assert (
+        cli("hook", event, stdin={"session_id": session, "transcript_path": str(path), "cwd": os.getcwd(), **fields})
+        == ""
+    )
 
 
 @pytest.mark.parametrize("event", [*EVENTS, "--nonsense", ""])
@@ -66,7 +69,9 @@ def test_each_reply_is_recorded_once_from_its_last_snapshot_with_its_sub_agents(
     tokens = figures["tokens"]
     assert tokens["cache_write_1h"] == main.context
     prices = {"input": 4, "cache_read": 0.2, "cache_write_5m": 5, "cache_write_1h": 8, "output": 20}
-    assert figures["paid_usd"] == pytest.approx(sum(tokens[name] * price for name, price in prices.items()) / 1e6, abs=1e-6)
+    assert figures["paid_usd"] == pytest.approx(
+        sum(tokens[name] * price for name, price in prices.items()) / 1e6, abs=1e-6
+    )
     assert path.read_bytes() == whole and b"buffer" not in own_files_content()
 
 
@@ -89,7 +94,11 @@ def test_a_reply_that_the_proxy_saw_too_counts_once(hooks_only, rig, mock, home,
     for step in steps if proxy_first else steps[::-1]:
         step()
     figures = cli_json("stats")
-    assert (figures["turns"], figures["proxied_requests"], figures["tokens"]["cache_write_5m"]) == (1, 1, mock.last.usage.written)
+    assert (figures["turns"], figures["proxied_requests"], figures["tokens"]["cache_write_5m"]) == (
+        1,
+        1,
+        mock.last.usage.written,
+    )
 
 
 def test_the_hooks_saving_is_counted_without_a_proxy(hooks_only, home):
@@ -102,7 +111,9 @@ def test_the_hooks_saving_is_counted_without_a_proxy(hooks_only, home):
 def test_stats_follow_the_project_that_you_stand_in(hooks_only, home, monkeypatch):
     for session, folder, turns in ("old", "project", 1), ("new", "project", 2), ("far", "other", 4):
         monkeypatch.setenv("CLAUDE_PROJECT_DIR", str(home / folder))
-        fire("post-turn", Transcript(session).turns(turns).write(home / f"{session}.jsonl"), session, cwd="/moved/since")
+        fire(
+            "post-turn", Transcript(session).turns(turns).write(home / f"{session}.jsonl"), session, cwd="/moved/since"
+        )
     (home / "project" / "src").mkdir()
     monkeypatch.chdir(home / "project" / "src")
     assert [cli_json("stats", "--scope", scope)["turns"] for scope in ("session", "workspace", "all")] == [2, 3, 7]

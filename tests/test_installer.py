@@ -19,7 +19,12 @@ from tests.transcripts import Transcript
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX modes, symlinks or a shell")
 FOREIGN_HOOK = {"hooks": [{"type": "command", "command": "say hello"}]}
-SETTINGS = {"theme": "ünï", "hooks": {"SessionStart": [FOREIGN_HOOK]}, "permissions": {"deny": ["Bash(rm:*)"]}, "env": {"A": "1"}}
+SETTINGS = {
+    "theme": "ünï",
+    "hooks": {"SessionStart": [FOREIGN_HOOK]},
+    "permissions": {"deny": ["Bash(rm:*)"]},
+    "env": {"A": "1"},
+}
 STATE = {"projects": {"/p": {"n": 2**70}}, "mcpServers": {"other": {"command": "x"}}, "odd": "\ud83d"}
 
 
@@ -61,8 +66,18 @@ def test_install_is_idempotent_and_uninstall_restores_every_byte(files, home):
     assert "Remote Control" in cli("install")
     installed, settings = snapshot(home), read(files[0])
     assert list(settings) == list(SETTINGS) and settings["hooks"]["SessionStart"][0] == FOREIGN_HOOK
-    assert settings["env"].items() >= {"ANTHROPIC_BASE_URL": configs.load().base_url, "ENABLE_TOOL_SEARCH": "true", "CLAUDE_CODE_GATEWAY_HINT_HEADERS": "1"}.items()
-    assert settings["permissions"]["allow"] == ["mcp__cachelane"] and list(read(files[1])["mcpServers"]) == ["other", "cachelane"]
+    assert (
+        settings["env"].items()
+        >= {
+            "ANTHROPIC_BASE_URL": configs.load().base_url,
+            "ENABLE_TOOL_SEARCH": "true",
+            "CLAUDE_CODE_GATEWAY_HINT_HEADERS": "1",
+        }.items()
+    )
+    assert settings["permissions"]["allow"] == ["mcp__cachelane"] and list(read(files[1])["mcpServers"]) == [
+        "other",
+        "cachelane",
+    ]
     assert "Already installed" in cli("install") and snapshot(home) == installed
     assert cli_json("doctor")["ok"]
     cli("uninstall")
@@ -82,7 +97,10 @@ def test_in_an_empty_home_a_purge_leaves_no_file(home):
 def test_symlinks_modes_boms_and_line_endings_are_kept(files, home):
     settings, _ = files
     real = home / "dotfiles.json"
-    real.write_bytes(original := codecs.BOM_UTF8 + json.dumps(SETTINGS, indent="\t", ensure_ascii=False).replace("\n", "\r\n").encode())
+    real.write_bytes(
+        original := codecs.BOM_UTF8
+        + json.dumps(SETTINGS, indent="\t", ensure_ascii=False).replace("\n", "\r\n").encode()
+    )
     real.chmod(0o640)
     settings.unlink()
     settings.symlink_to(real)
@@ -108,7 +126,10 @@ def test_the_users_own_choices_and_later_edits_are_kept(files):
     edit(files[0], lambda data: data["hooks"]["Stop"][0]["hooks"].append({"command": "beside ours"}))
     cli("uninstall")
     assert env() == {"ENABLE_TOOL_SEARCH": "auto:5", "ANTHROPIC_BASE_URL": "https://later.example", "B": "2"}
-    assert read(files[0])["hooks"] == {"SessionStart": [FOREIGN_HOOK], "Stop": [{"hooks": [{"command": "beside ours"}]}]}
+    assert read(files[0])["hooks"] == {
+        "SessionStart": [FOREIGN_HOOK],
+        "Stop": [{"hooks": [{"command": "beside ours"}]}],
+    }
     assert read(files[0])["statusLine"] == {"command": "mine"}
 
 
@@ -160,7 +181,9 @@ def test_moved_folders_are_followed(home, monkeypatch):
     monkeypatch.setenv("CACHELANE_HOME", str(home / "lane"))
     set_config({"proxy.port": free_port()})
     cli("install")
-    assert read(home / "claude dir" / ".claude.json")["mcpServers"]["cachelane"]["env"] == {"CACHELANE_HOME": str(home / "lane")}
+    assert read(home / "claude dir" / ".claude.json")["mcpServers"]["cachelane"]["env"] == {
+        "CACHELANE_HOME": str(home / "lane")
+    }
     assert env()["CACHELANE_HOME"] == str(home / "lane") and not (home / ".claude").exists()
 
 
@@ -228,7 +251,10 @@ def bash(command):
 @posix_only
 def test_a_windows_interpreter_path_survives_bash(monkeypatch):
     monkeypatch.setattr(sys, "executable", "C:\\Users\\A B\\Zoë's $HOME\\python.exe")
-    assert bash(f"printf '%s\\n' {edits.shell_command('hook')}").stdout.split("\n")[0] == "C:/Users/A B/Zoë's $HOME/python.exe"
+    assert (
+        bash(f"printf '%s\\n' {edits.shell_command('hook')}").stdout.split("\n")[0]
+        == "C:/Users/A B/Zoë's $HOME/python.exe"
+    )
 
 
 @posix_only
@@ -238,7 +264,9 @@ def test_the_hook_command_ignores_the_projects_modules_and_a_missing_program_blo
     monkeypatch.setattr(sys, "executable", "/gone/python")
     runs = {name: bash(edits.hook_command(name)) for name in edits.HOOKS.values()}
     assert {run.returncode for run in runs.values()} == {0}
-    assert "is gone" in json.loads(runs.pop("session-start").stdout)["systemMessage"] and not any(run.stdout for run in runs.values())
+    assert "is gone" in json.loads(runs.pop("session-start").stdout)["systemMessage"] and not any(
+        run.stdout for run in runs.values()
+    )
 
 
 def test_open_windows_outlast_a_purge_and_a_new_install_takes_the_daemon_back(daemon, config, mock):
@@ -259,7 +287,11 @@ def test_a_daemon_that_outlived_a_purge_is_not_taken_for_a_stranger(daemon, conf
 
 def test_doctor_names_a_fix_for_each_failure(files, mock):
     def failures(*flags):
-        return {check["name"]: check["fix"] for check in cli_json("doctor", *flags, status=1)["checks"] if check["status"] == "fail"}
+        return {
+            check["name"]: check["fix"]
+            for check in cli_json("doctor", *flags, status=1)["checks"]
+            if check["status"] == "fail"
+        }
 
     assert failures() == {"registration": "Run `cachelane install`."}
     cli("install")

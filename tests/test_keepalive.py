@@ -42,7 +42,9 @@ def test_a_ping_is_the_last_request_with_no_output_sent_before_expiry(frozen, mo
 
 
 def test_the_static_policy_uses_the_configured_times(frozen, mock):
-    set_config({"keepalive.policy": "static", "keepalive.idle_threshold_seconds": 200, "keepalive.interval_seconds": 100})
+    set_config(
+        {"keepalive.policy": "static", "keepalive.idle_threshold_seconds": 200, "keepalive.interval_seconds": 100}
+    )
     frozen.chat(20)
     start = mock.last.at
     frozen.pass_seconds(450)

@@ -11,7 +11,12 @@ SHORT, LONG = {"type": "ephemeral"}, {"type": "ephemeral", "ttl": "1h"}
 
 
 def plain_request(lines, question="Hi"):
-    return {"model": "claude-opus-5-6", "max_tokens": 9, "system": Chat().text(lines), "messages": [{"role": "user", "content": question}]}
+    return {
+        "model": "claude-opus-5-6",
+        "max_tokens": 9,
+        "system": Chat().text(lines),
+        "messages": [{"role": "user", "content": question}],
+    }
 
 
 def test_markers_are_added_only_past_the_minimum(rig, mock):
@@ -53,7 +58,10 @@ def test_a_side_request_with_other_ttls_is_legal_and_leaves_the_main_thread_alon
     chat = rig.chat(3, ttl="1h")
     side = unmarked(json.loads(chat.body()))
     side["system"][1]["cache_control"] = SHORT
-    side["messages"] += [{"role": "assistant", "content": [{"type": "text", "text": "ok", "cache_control": SHORT}]}, {"role": "user", "content": "btw?"}]
+    side["messages"] += [
+        {"role": "assistant", "content": [{"type": "text", "text": "ok", "cache_control": SHORT}]},
+        {"role": "user", "content": "btw?"},
+    ]
     assert rig.post(json.dumps(side).encode(), chat.headers()).status == 200
     assert marker_ttls(mock.last.json) == sorted(marker_ttls(mock.last.json))
     assert rig.work(chat, 1).raw == chat.body()
@@ -95,14 +103,32 @@ def change_system(template):
 
 DRIFTS = [
     (change_system("Now: {}"), "2027-01-04T09:00:00Z", "2027-01-04T09:05:31Z", "system", "timestamp"),
-    (change_system("Run {}"), "0b9c1f3e-aaaa-4bbb-8ccc-123456789abc", "7d2e9a10-1111-4222-8333-fedcba987654", "system", "random id"),
+    (
+        change_system("Run {}"),
+        "0b9c1f3e-aaaa-4bbb-8ccc-123456789abc",
+        "7d2e9a10-1111-4222-8333-fedcba987654",
+        "system",
+        "random id",
+    ),
     (change_system("Trace {} begins"), "req_8fK2mQ9xZ1", "req_P0aLw77bXc", "system", "random id"),
     (change_system("Working in {}"), "/srv/app", "/srv/other/place", "system", "working directory"),
     (change_system("Working in {}"), r"C:\work\a", r"D:\b", "system", "working directory"),
     (change_system("Be {}"), "brief", "thorough", "system", "other"),
-    (lambda chat, order: chat.tools.sort(key=lambda tool: tool["name"], reverse=order), False, True, "tools", "tool order"),
+    (
+        lambda chat, order: chat.tools.sort(key=lambda tool: tool["name"], reverse=order),
+        False,
+        True,
+        "tools",
+        "tool order",
+    ),
     (lambda chat, name: chat.tools[0].update(name=name), "One", "Two", "tools", "tool added or removed"),
-    (lambda chat, time: chat.messages[0]["content"][0].update(text=f"It is {time}"), "09:00", "09:05", "message 0", "timestamp"),
+    (
+        lambda chat, time: chat.messages[0]["content"][0].update(text=f"It is {time}"),
+        "09:00",
+        "09:05",
+        "message 0",
+        "timestamp",
+    ),
     (lambda chat, text: chat.messages[2]["content"][0].update(content=text), "first", "second", "message 2", "other"),
 ]
 
@@ -132,6 +158,8 @@ def test_misses_are_put_down_to_their_cause_and_a_slow_session_gets_advice(rig):
     rig.come_back(chat, after=1)
     chat.messages[:] = [{"role": "user", "content": [{"type": "text", "text": "A summary."}]}]
     rig.send(chat)
-    causes = {row["cause"]: row["count"] for row in database.read(lambda db: page.recorded(db, stats.Scope()))["causes"]}
+    causes = {
+        row["cause"]: row["count"] for row in database.read(lambda db: page.recorded(db, stats.Scope()))["causes"]
+    }
     assert causes == {"idle expiry": 3, "edited history": 1, "model switch": 1, "compaction": 1}
     assert totals()["events"] == {"cache_injected": 0, "cache_drift": 0, "ttl_advice": 1}

@@ -30,8 +30,14 @@ def expand(query="", call="", session=""):
 def worked(daemon, config, mock):
     """A pruned conversation whose model has just asked to expand something."""
     chat = hello()
-    calls = [chat.call("Read", file_path="/p/ünï.py"), chat.call("Bash", command="make  all"), chat.call("Write", file_path="/p/w", content="WRITTEN")]
-    for call, output in zip(calls, [chat.text(900) + "\ud83d", [{"type": "text", "text": chat.text(9)}, PIXEL], "ok"], strict=True):
+    calls = [
+        chat.call("Read", file_path="/p/ünï.py"),
+        chat.call("Bash", command="make  all"),
+        chat.call("Write", file_path="/p/w", content="WRITTEN"),
+    ]
+    for call, output in zip(
+        calls, [chat.text(900) + "\ud83d", [{"type": "text", "text": chat.text(9)}, PIXEL], "ok"], strict=True
+    ):
         chat.answer(call, output)
     for _ in range(5):
         chat.answer(chat.call("Bash"), chat.text(300))
@@ -46,7 +52,11 @@ def test_expand_finds_a_result_by_id_path_or_command(worked):
     chat, (read, bash, write), asking = worked
     original = [{"type": "text", "text": chat.messages[2]["content"][0]["content"]}]
     assert [expand(query, asking)["content"] for query in (read["id"], "/p/ünï.py", "ünï.py")] == [original] * 3
-    assert expand("make  all", asking)["content"][1] == {"type": "image", "data": "iVBORw0KGgo=", "mimeType": "image/png"}
+    assert expand("make  all", asking)["content"][1] == {
+        "type": "image",
+        "data": "iVBORw0KGgo=",
+        "mimeType": "image/png",
+    }
     assert "WRITTEN" in expand(write["id"], asking)["content"][0]["text"]
     assert f"{bash['id']}  Bash  make all" in expand("", asking)["content"][0]["text"]
     assert expand("no such thing", asking)["isError"]
@@ -91,11 +101,20 @@ def test_the_official_client_lists_and_calls_all_four_tools(worked, mode):
     env = os.environ | {"CLAUDE_CODE_SESSION_ID": chat.session}
 
     async def talk():
-        async with Client(StdioServerParameters(command=sys.executable, args=["-m", "cachelane.cli", "mcp"], env=env), mode=mode) as client:
+        async with Client(
+            StdioServerParameters(command=sys.executable, args=["-m", "cachelane.cli", "mcp"], env=env), mode=mode
+        ) as client:
             names = [tool.name for tool in (await client.list_tools()).tools]
-            return {name: await client.call_tool(name, {"block_id": write["id"]} if "expand" in name else {}) for name in names}
+            return {
+                name: await client.call_tool(name, {"block_id": write["id"]} if "expand" in name else {})
+                for name in names
+            }
 
     answers = asyncio.run(talk())
-    texts = {name.removeprefix("cachelane_"): answer.content[0].text for name, answer in answers.items() if not answer.is_error}
+    texts = {
+        name.removeprefix("cachelane_"): answer.content[0].text
+        for name, answer in answers.items()
+        if not answer.is_error
+    }
     assert "WRITTEN" in texts["expand"] and json.loads(texts["health"])["running"]
     assert json.loads(texts["stats"])["pruned_blocks"] == json.loads(texts["explain"])["results"]["pruned"] > 0

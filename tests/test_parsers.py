@@ -16,7 +16,10 @@ from tests.helpers import ROOT
 
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=9),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["type", "text", "id", "content", "é"]), inner, max_size=3),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(st.sampled_from(["type", "text", "id", "content", "é"]), inner, max_size=3)
+    ),
     max_leaves=6,
 )
 
@@ -74,5 +77,7 @@ def test_with_an_edit_only_that_span_differs():
         b'"content":[{"cache_control":{}, "content":"OLD","type":"tool_result","tool_use_id":"t"}]}]}'
     )
     expected = body.replace(b'"OLD"', b'"new \\ud83d"').replace(b' "stream" : true ,', b"")
-    expected = expected.replace(b'"S\\u00e9"', b'[{"type":"text","text":"S\\u00e9","cache_control":{"type":"ephemeral","ttl":"1h"}}]')
+    expected = expected.replace(
+        b'"S\\u00e9"', b'[{"type":"text","text":"S\\u00e9","cache_control":{"type":"ephemeral","ttl":"1h"}}]'
+    )
     assert rewrite(parse(body), {-1: ONE_HOUR}, {1: "new \ud83d"}, {"stream": None}) == expected

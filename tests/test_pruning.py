@@ -68,8 +68,13 @@ def test_a_warm_cache_is_left_alone_and_a_cold_one_is_pruned_once(rig, mock, mod
 def test_on_a_checking_model_only_an_edit_is_added_after_the_clients_own(rig):
     chat = rig.chat(8)
     sent = rig.come_back(chat, headers={"anthropic-beta": "context-management-2025-06-27,other"})
-    assert [edit["type"][:14] for edit in sent.json["context_management"]["edits"]] == ["clear_thinking", "clear_tool_use"]
-    assert unmarked(sent.json) | {"context_management": 0} == unmarked(json.loads(chat.body())) | {"context_management": 0}
+    assert [edit["type"][:14] for edit in sent.json["context_management"]["edits"]] == [
+        "clear_thinking",
+        "clear_tool_use",
+    ]
+    assert unmarked(sent.json) | {"context_management": 0} == unmarked(json.loads(chat.body())) | {
+        "context_management": 0
+    }
 
 
 def test_the_clients_own_clearing_is_never_doubled(rig):
@@ -165,7 +170,9 @@ def test_an_unchanged_read_gets_its_content_back(rig, model):
     text = Chat(seed=9).text(300)
     chat, special = with_special(rig, model, "Read", text, file_path="/p/again.py")
     assert special in pruned(rig.come_back(chat))
-    chat.answer(chat.call("Read", file_path="/p/again.py"), "File unchanged since last read. Refer to the earlier result.")
+    chat.answer(
+        chat.call("Read", file_path="/p/again.py"), "File unchanged since last read. Refer to the earlier result."
+    )
     assert results(rig.send(chat).seen)[special] == text == results(rig.work(chat, 1).seen)[special]
 
 
@@ -307,7 +314,11 @@ def test_explain_and_debug_say_what_was_done_and_why(rig):
 
 ACTIONS = st.lists(
     st.one_of(
-        st.tuples(st.just("tools"), st.lists(st.sampled_from(["Read", "Bash", "Write", "Agent"]), min_size=1, max_size=3), st.sampled_from([0, 1, 200, 600])),
+        st.tuples(
+            st.just("tools"),
+            st.lists(st.sampled_from(["Read", "Bash", "Write", "Agent"]), min_size=1, max_size=3),
+            st.sampled_from([0, 1, 200, 600]),
+        ),
         st.tuples(st.sampled_from(["pause", "restart", "side", "repeat", "ping"])),
     ),
     min_size=12,
@@ -316,7 +327,9 @@ ACTIONS = st.lists(
 
 
 @settings(max_examples=25)
-@given(actions=ACTIONS, model=st.sampled_from([NEWER, OLDER, "a-model-of-next-year"]), ttl=st.sampled_from(["5m", "1h"]))
+@given(
+    actions=ACTIONS, model=st.sampled_from([NEWER, OLDER, "a-model-of-next-year"]), ttl=st.sampled_from(["5m", "1h"])
+)
 def test_history_is_never_rewritten_on_checking_models_and_changes_only_by_decision(actions, model, ttl):
     shutil.rmtree(paths.home())
     with Mock() as mock:
@@ -330,14 +343,21 @@ def test_history_is_never_rewritten_on_checking_models_and_changes_only_by_decis
                 elif kind in ("pause", "ping"):
                     rig.sleep(5000) if kind == "pause" else rig.wait(600)
                 elif kind != "side":
-                    calls = [chat.call(tool, file_path="/p/a", content=chat.text(9)) for tool in (details or [["Read"]])[0]]
+                    calls = [
+                        chat.call(tool, file_path="/p/a", content=chat.text(9)) for tool in (details or [["Read"]])[0]
+                    ]
                     output = chat.text(details[1]) if details else output
                     chat.say("assistant", {"type": "thinking", "thinking": "", "signature": "s"}, *calls)
-                    chat.say("user", *({"type": "tool_result", "tool_use_id": c["id"], "content": output} for c in calls[::-1]))
+                    chat.say(
+                        "user",
+                        *({"type": "tool_result", "tool_use_id": c["id"], "content": output} for c in calls[::-1]),
+                    )
                 sent = rig.send(chat, {"x-claude-code-request-class": "auxiliary" if kind == "side" else "main"})
                 if model != OLDER:
                     original = unmarked(json.loads(chat.body()))
-                    assert all(unmarked(sent.json)[field] == original[field] for field in ("system", "tools", "messages"))
+                    assert all(
+                        unmarked(sent.json)[field] == original[field] for field in ("system", "tools", "messages")
+                    )
                 now = copy.deepcopy(unmarked(sent.seen["messages"]))
                 assert now[: len(seen)] == seen or totals()["pruned_blocks"] > decided
                 assert CLEARED not in json.dumps(now[-1]) and not stood_down()

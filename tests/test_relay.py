@@ -37,14 +37,20 @@ def request_bytes(chat, version=b"1.1"):
 
 def test_with_no_edit_the_api_gets_the_clients_bytes_and_headers(rig, mock):
     chat = hello()
-    chat.say("assistant", {"signature": "s", "type": "thinking", "thinking": "é"}, {"type": "redacted_thinking", "data": "x"})
+    chat.say(
+        "assistant", {"signature": "s", "type": "thinking", "thinking": "é"}, {"type": "redacted_thinking", "data": "x"}
+    )
     chat.say("user", {"type": "future_block", "n": 2**70}, "half a pair: \ud800")
     body = json.dumps(json.loads(chat.body(safeguards={"a": 1.10})), indent=1).encode()
     headers = chat.headers() | {"anthropic-beta": "unknown-2099", "X-Odd": "kept"}
     assert rig.post(body, headers).status == 200
     assert mock.last.raw == body and mock.last.path == "/v1/messages?beta=true"
     assert dict(mock.last.headers).items() >= headers.items()
-    assert {name.lower() for name in mock.last.headers} - {name.lower() for name in headers} == {"host", "content-length", "accept-encoding"}
+    assert {name.lower() for name in mock.last.headers} - {name.lower() for name in headers} == {
+        "host",
+        "content-length",
+        "accept-encoding",
+    }
     assert totals()["fallbacks"] == 0
 
 
@@ -165,7 +171,10 @@ def test_a_slow_reader_or_a_silent_upstream_holds_up_nobody(rig, mock):
             sent.append(1)
 
     def meanwhile():
-        with socket.create_connection(("127.0.0.1", rig.port)) as slow, socket.create_connection(("127.0.0.1", rig.port)) as waiting:
+        with (
+            socket.create_connection(("127.0.0.1", rig.port)) as slow,
+            socket.create_connection(("127.0.0.1", rig.port)) as waiting,
+        ):
             for number, link in enumerate((slow, waiting), 1):
                 link.sendall(request_bytes(hello()))
                 wait_until(lambda number=number: len(mock.requests) == number)
@@ -185,7 +194,9 @@ def test_chunked_pipelined_and_expecting_requests(rig, mock):
     assert [(request.path, request.raw) for request in mock.requests] == [("/a", b"abc"), ("/b", b"")]
 
 
-@pytest.mark.parametrize("headers", [{"host": "evil.example"}, {"host": "localhost.evil.example:80"}, {"origin": "null"}])
+@pytest.mark.parametrize(
+    "headers", [{"host": "evil.example"}, {"host": "localhost.evil.example:80"}, {"origin": "null"}]
+)
 def test_foreign_hosts_and_browsers_are_refused(rig, mock, headers):
     assert rig.post(hello().body(), headers).status == 403
     assert not mock.requests
@@ -194,7 +205,9 @@ def test_foreign_hosts_and_browsers_are_refused(rig, mock, headers):
 def test_an_oversized_body_is_refused_before_it_is_sent(rig):
     head = b"POST /v1/messages HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n" % (129 << 20)
     assert rig.during(lambda: raw(rig.port, head, until=b"request_too_large")).startswith(b"HTTP/1.1 413")
-    assert rig.during(lambda: raw(rig.port, b"\x16\x03 nonsense\r\n\r\n", until=b"not valid")).startswith(b"HTTP/1.1 400")
+    assert rig.during(lambda: raw(rig.port, b"\x16\x03 nonsense\r\n\r\n", until=b"not valid")).startswith(
+        b"HTTP/1.1 400"
+    )
 
 
 @pytest.mark.parametrize(
@@ -218,7 +231,14 @@ def test_a_body_that_cannot_be_read_passes_untouched_and_is_counted(rig, mock, b
 
 
 def test_a_thread_request_passes_untouched(rig, mock):
-    body = json.dumps({"model": OLDER, "max_tokens": 9, "thread": {"type": "continue"}, "messages": [{"role": "user", "content": Chat().text(900)}]})
+    body = json.dumps(
+        {
+            "model": OLDER,
+            "max_tokens": 9,
+            "thread": {"type": "continue"},
+            "messages": [{"role": "user", "content": Chat().text(900)}],
+        }
+    )
     rig.post(body.encode())
     assert mock.last.raw.decode() == body
     assert (totals()["turns"], totals()["fallbacks"]) == (1, 0)

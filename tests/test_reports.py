@@ -50,13 +50,27 @@ def test_the_page_renders_in_a_browser_with_and_without_data(recorded, home):
     cli("report", "--no-open", "--out", home / "empty.html", "--since", "2999-01-01")
     cli("audit", slow_day(project=HOSTILE).write(home / "t.jsonl"), "--html", home / "audit.html")
     for name, text in ("full", "Turn by turn"), ("empty", "Nothing is recorded yet"), ("audit", "Would save"):
-        flags = ["--headless", "--no-sandbox", "--disable-gpu", "--proxy-server=127.0.0.1:9", f"--user-data-dir={home / 'browser'}"]
-        shown = subprocess.run([browser, *flags, "--dump-dom", (home / f"{name}.html").as_uri()], capture_output=True, timeout=120).stdout.decode()
+        flags = [
+            "--headless",
+            "--no-sandbox",
+            "--disable-gpu",
+            "--proxy-server=127.0.0.1:9",
+            f"--user-data-dir={home / 'browser'}",
+        ]
+        shown = subprocess.run(
+            [browser, *flags, "--dump-dom", (home / f"{name}.html").as_uri()], capture_output=True, timeout=120
+        ).stdout.decode()
         assert text in shown and "<title>CacheLane report</title>" in shown and "<img" not in shown
 
 
 def test_every_view_is_sensible_with_no_data_and_makes_no_database():
-    for command in ["stats"], ["sessions"], ["report", "--no-open"], ["benchmark", "live-report"], ["benchmark", "dashboard"]:
+    for command in (
+        ["stats"],
+        ["sessions"],
+        ["report", "--no-open"],
+        ["benchmark", "live-report"],
+        ["benchmark", "dashboard"],
+    ):
         assert "recorded yet" in cli(*command)
     assert "no turn is recorded" in cli("explain", status=1) and cli("debug", "pruner") == "[]\n"
     assert not os.path.exists(paths.home())
@@ -70,7 +84,9 @@ def test_a_subscriptions_dollars_are_labelled(rig):
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
 def test_the_dashboard_is_live(rig):
     chat, (screen, terminal) = rig.chat(), os.openpty()
-    with subprocess.Popen([*CACHELANE, "benchmark", "dashboard"], stdout=terminal, env=os.environ | {"TERM": "xterm"}) as view:
+    with subprocess.Popen(
+        [*CACHELANE, "benchmark", "dashboard"], stdout=terminal, env=os.environ | {"TERM": "xterm"}
+    ) as view:
         try:
             for turns in 1, 2:
                 shown = b""
@@ -86,7 +102,10 @@ def test_the_dashboard_is_live(rig):
 def test_the_demo_is_labelled_touches_nothing_and_its_stats_match_its_bills(home):
     assert "generated" in cli("demo", env={"HTTP_PROXY": "http://127.0.0.1:9"})
     result = cli_json("demo")
-    assert result["saved_ratio"] == pytest.approx(result["stats"]["savings_ratio"], abs=0.02) and result["saved_ratio"] > 0.2
+    assert (
+        result["saved_ratio"] == pytest.approx(result["stats"]["savings_ratio"], abs=0.02)
+        and result["saved_ratio"] > 0.2
+    )
     assert not os.path.exists(paths.home())
 
 

@@ -90,11 +90,15 @@ def test_a_users_yaml_adds_a_model_live_and_changes_a_field(rig):
     write(paths.MODELS, codecs.BOM_UTF8 + OVERRIDE.replace("\n", "\r\n").encode())
     rig.chat(model="in-house-1", session="priced", seed=2)
     figures, opus = cli_json("stats"), load_models()["claude-opus-5-6"]
-    assert figures["paid_usd"] == pytest.approx((figures["tokens"]["cache_write_5m"] * 1.25 + figures["tokens"]["output"] * 2) / 1e6, abs=1e-6)
+    assert figures["paid_usd"] == pytest.approx(
+        (figures["tokens"]["cache_write_5m"] * 1.25 + figures["tokens"]["output"] * 2) / 1e6, abs=1e-6
+    )
     assert (opus.min_prefix, opus.prices.input) == (2048, 4)
 
 
-@pytest.mark.parametrize("text", ["m: {prices: {input: 1}}", "m: {checks_prefix: maybe}", "m: {colour: red}", "- a", "m: ["])
+@pytest.mark.parametrize(
+    "text", ["m: {prices: {input: 1}}", "m: {checks_prefix: maybe}", "m: {colour: red}", "- a", "m: ["]
+)
 def test_a_broken_override_is_named_and_stops_no_request(rig, text):
     write(paths.MODELS, text)
     with pytest.raises(CacheLaneError, match=r"models\.yaml"):
@@ -121,8 +125,17 @@ def test_prices(model, usage, at, dollars):
 
 
 def test_usage_includes_compaction_and_ignores_what_is_not_a_count():
-    iterations = [{"type": "compaction", "input_tokens": 100, "output_tokens": 9}, {"type": "message", "input_tokens": 1}]
-    raw = {"input_tokens": 1, "output_tokens": 10**30, "cache_read_input_tokens": None, "cache_creation_input_tokens": 5, "iterations": iterations}
+    iterations = [
+        {"type": "compaction", "input_tokens": 100, "output_tokens": 9},
+        {"type": "message", "input_tokens": 1},
+    ]
+    raw = {
+        "input_tokens": 1,
+        "output_tokens": 10**30,
+        "cache_read_input_tokens": None,
+        "cache_creation_input_tokens": 5,
+        "iterations": iterations,
+    }
     assert read_usage(raw) == Usage(101, 0, 5, 0, 9)
 
 
@@ -142,5 +155,9 @@ def test_telemetry_needs_both_settings_and_sends_exactly_what_config_shows(rig):
         a_while_later()
         a_while_later()
         [sent] = collector.requests
-    assert sent.path == "/in" and sent.json == cli_json("config")["telemetry_payload"] and json.dumps(sent.json) in cli("config")
+    assert (
+        sent.path == "/in"
+        and sent.json == cli_json("config")["telemetry_payload"]
+        and json.dumps(sent.json) in cli("config")
+    )
     assert sent.json.keys() == {"version", "savings_ratio", "cache_hit_ratio", "fallback_ratio"}

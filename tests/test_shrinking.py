@@ -34,7 +34,10 @@ def numbered(text, first=1):
 def test_each_shrinker():
     assert without_note(shrunk(NOISY)) == re.sub(r"\x1b\[\d+m", "", NOISY)
     assert without_note(shrunk(PROGRESS)) == f"Downloading 100% [{'#' * 20}]\r\nDone"
-    assert without_note(shrunk("start\n" + "warning: slow\n" * 50 + "end")) == "start\nwarning: slow\n[cachelane: the line above, 49 more times]\nend"
+    assert (
+        without_note(shrunk("start\n" + "warning: slow\n" * 50 + "end"))
+        == "start\nwarning: slow\n[cachelane: the line above, 49 more times]\nend"
+    )
     assert json.loads(without_note(compact := shrunk(INDENTED, "gh api repos | jq ."))) == json.loads(INDENTED)
     assert shrinkers.removed_by_hook(compact) == len(INDENTED) - len(compact) > 500
 
@@ -62,7 +65,12 @@ def test_nothing_is_shrunk_twice_and_each_has_a_switch():
     assert "more times" not in once and shrunk(once) == once
 
 
-LINES = st.lists(st.tuples(st.sampled_from(["", "a", "an ordinary line of output", "é  ü", "7\ttabbed"]), st.integers(1, 30), st.booleans()), max_size=20)
+LINES = st.lists(
+    st.tuples(
+        st.sampled_from(["", "a", "an ordinary line of output", "é  ü", "7\ttabbed"]), st.integers(1, 30), st.booleans()
+    ),
+    max_size=20,
+)
 
 
 @given(LINES)
@@ -76,7 +84,9 @@ def test_a_commands_output_can_be_rebuilt_from_its_replacement(runs):
 
 
 SLICES = st.lists(st.tuples(st.integers(0, 110), st.integers(1, 60)), min_size=1, max_size=3)
-NOTE = re.compile(r"\[cachelane: (?:lines (\d+)-\d+|\d+ lines) here are the same as lines (\d+)-(\d+) of \w+ result (\w+)")
+NOTE = re.compile(
+    r"\[cachelane: (?:lines (\d+)-\d+|\d+ lines) here are the same as lines (\d+)-(\d+) of \w+ result (\w+)"
+)
 
 
 @given(st.lists(st.tuples(st.booleans(), st.integers(1, 500), SLICES), min_size=2, max_size=6))
@@ -85,7 +95,9 @@ def test_a_result_can_be_rebuilt_from_its_references_and_the_visible_context(rea
     for number, (is_read, first, slices) in enumerate(reads):
         content = "\n".join(line for start, size in slices for line in FILE.split("\n")[start : start + size])
         text, first = (numbered(content, first), first) if is_read else (content, 1)
-        call = read_block("assistant", {"type": "tool_use", "id": f"t{number}", "name": "Read" if is_read else "Bash", "input": {}})
+        call = read_block(
+            "assistant", {"type": "tool_use", "id": f"t{number}", "name": "Read" if is_read else "Bash", "input": {}}
+        )
         references = repeats.find(Lines(call, text), ())
         repeats.add(Lines(call, text), "", references, is_result=True)
         rebuilt, visible[call.ref] = [], {}
@@ -109,7 +121,9 @@ def test_a_repeat_becomes_a_reference_even_when_its_lines_have_moved(rig):
     first, whole = run(rig, chat, numbered(FILE), "Read", file_path="/p/a.py")
     _, again = run(rig, chat, numbered("a new first line\n" + FILE), "Read", file_path="/p/a.py")
     assert whole == numbered(FILE)
-    assert again.split("\n")[1:] == [f"[cachelane: lines 2-121 here are the same as lines 1-120 of Read result {first} (/p/a.py) above]"]
+    assert again.split("\n")[1:] == [
+        f"[cachelane: lines 2-121 here are the same as lines 1-120 of Read result {first} (/p/a.py) above]"
+    ]
     assert totals()["shrunk_tokens"] > 1500 and totals()["savings_ratio"] > 0.1
     assert cli_json("explain")["shrunk_tokens"] > 1500
 
@@ -161,13 +175,19 @@ def test_the_proxy_shrinks_nothing_that_it_must_not(rig):
 
 
 def hook(stdout, command="make", tool="Bash", **response):
-    payload = {"tool_name": tool, "tool_input": {"command": command}, "tool_response": {"stdout": stdout, "stderr": "", **response}}
+    payload = {
+        "tool_name": tool,
+        "tool_input": {"command": command},
+        "tool_response": {"stdout": stdout, "stderr": "", **response},
+    }
     return cli("hook", "post-tool", stdin=payload)
 
 
 def test_the_hook_replaces_only_the_output_and_obeys_the_switches():
     replaced = {"stdout": shrunk(NOISY), "stderr": "", "interrupted": False}
-    assert json.loads(hook(NOISY, interrupted=False)) == {"hookSpecificOutput": {"hookEventName": "PostToolUse", "updatedToolOutput": replaced}}
+    assert json.loads(hook(NOISY, interrupted=False)) == {
+        "hookSpecificOutput": {"hookEventName": "PostToolUse", "updatedToolOutput": replaced}
+    }
     assert hook("quiet") == hook(NOISY, tool="Read") == hook(NOISY, persistedOutputPath="/x") == ""
     cli("exclude", "*.log")
     assert hook(NOISY, "./replay out/a.log") == ""

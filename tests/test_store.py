@@ -61,7 +61,9 @@ def test_frozen_decisions_hold_after_a_restart_with_the_database_locked(path, ri
 def test_a_read_only_database_or_a_full_disk_fails_no_request(path, rig, monkeypatch, setting):
     chat, connect = rig.chat(), database._connect
     with monkeypatch.context() as patch:
-        patch.setattr(database, "_connect", lambda *arguments: connect(*arguments).execute(f"PRAGMA {setting}").connection)
+        patch.setattr(
+            database, "_connect", lambda *arguments: connect(*arguments).execute(f"PRAGMA {setting}").connection
+        )
         rig.restart()
         rig.work(chat, 12)
         assert rig.service.storage.problem
@@ -107,7 +109,11 @@ def test_a_later_migration_keeps_what_was_stored(path, rig, monkeypatch):
 
 
 def test_the_older_tools_config_loads_and_its_database_is_never_overwritten(path, rig):
-    older = configs.load().stored | {"version": 1, "logging": {"level": "info"}, "pruner": {"k": 5, "mode": "conservative"}}
+    older = configs.load().stored | {
+        "version": 1,
+        "logging": {"level": "info"},
+        "pruner": {"k": 5, "mode": "conservative"},
+    }
     Path(paths.own(paths.CONFIG)).write_text(json.dumps(older))
     run_sql(path, "CREATE TABLE turns (id, blob); INSERT INTO turns VALUES (1, 'theirs')")
     theirs = path.read_bytes()
@@ -149,7 +155,9 @@ def test_retention_drops_rows_and_keeps_the_totals(monkeypatch):
     monkeypatch.setattr(ledger, "MOST_TURNS", 5)
     for transcript_days, conversations in (365, [1, 2]), (30, [1]):
         writer.write(lambda db, days=transcript_days: ledger.trim(db, now, days))
-        assert [row[0] for row in writer.write(lambda db: db.execute("SELECT conversation FROM frozen").fetchall())] == conversations
+        assert [
+            row[0] for row in writer.write(lambda db: db.execute("SELECT conversation FROM frozen").fetchall())
+        ] == conversations
     assert writer.write(lambda db: db.execute("SELECT count(*) FROM turns").fetchone()[0]) == 5 and totals() == before
     writer.close()
 

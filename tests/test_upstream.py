@@ -96,7 +96,9 @@ def another_proxy(home, upstream_url):
     """Any relay will do as the other proxy, so it is a second CacheLane with a home of its own."""
     port = free_port()
     command = [*CACHELANE, "proxy", "--port", str(port), "--upstream", upstream_url]
-    with subprocess.Popen(command, env=os.environ | {"CACHELANE_HOME": str(home / "other")}, stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        command, env=os.environ | {"CACHELANE_HOME": str(home / "other")}, stdout=subprocess.PIPE
+    ) as process:
         try:
             assert b"listening" in process.stdout.readline()
             yield port
@@ -116,4 +118,4 @@ def test_chains_behind_another_proxy(home, mock, config, daemon):
         cli("install", "--keep-base-url", env={"ANTHROPIC_BASE_URL": f"http://127.0.0.1:{port}"})
         assert post(port, None, method="GET", path="/v1/models").status == 200
     assert len(mock.requests) == 1 and configs.load().upstream == mock.url
-    assert "ANTHROPIC_BASE_URL\":" not in Path(paths.claude("settings.json")).read_text()
+    assert 'ANTHROPIC_BASE_URL":' not in Path(paths.claude("settings.json")).read_text()

@@ -1,0 +1,23 @@
+import json
+import os
+import sys
+import tempfile
+
+from benchmarks import commands, proxy, shrinkers
+
+BENCHMARKS = {
+    "first-byte": proxy.first_byte,
+    "streams": proxy.streams,
+    "memory": proxy.memory,
+    "hooks": commands.hooks,
+    "queries": commands.queries,
+    "audit": commands.audit,
+    "shrinkers": shrinkers.on_command_output,
+}
+
+for name in sys.argv[1:] or BENCHMARKS:
+    with tempfile.TemporaryDirectory() as home:
+        path = os.environ["PATH"]
+        os.environ.clear()
+        os.environ.update(HOME=home, PATH=path, LANG="C.UTF-8", HTTPS_PROXY="http://127.0.0.1:9")
+        print(name, json.dumps(BENCHMARKS[name](), indent=1), flush=True)
