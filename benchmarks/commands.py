@@ -18,7 +18,8 @@ from tests.helpers import CACHELANE, cli, free_port, set_config
 from tests.test_shrinking import NOISY
 from tests.transcripts import Transcript
 
-PEAK = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], stdout=s.DEVNULL); print(r.getrusage(-1).ru_maxrss)"
+PEAK = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], stdout=s.DEVNULL)"
+PEAK += "; print(r.getrusage(-1).ru_maxrss)"
 LOADS = (
     "import json, pathlib, sys\nfor p in pathlib.Path(sys.argv[1]).iterdir():\n for x in p.open('rb'): json.loads(x)"
 )

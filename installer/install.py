@@ -104,6 +104,8 @@ def _route(edit: Editor, config: Config, options: Options) -> list[str]:
 def _plan(edit: Editor, options: Options) -> tuple[Config, list[str]]:
     config, record = configs.load(), edit.record
     current = _variable(edit.settings, BASE_URL)
+    if _is_own_address(current, config, record) and not record.env.get(BASE_URL, {}).get("before"):
+        current = os.environ.get(BASE_URL, "")  # only our own setting hides the shell's
     if current and not options.keep_base_url and not _is_own_address(current, config, record):
         try:
             config = config.changed(configs.upstream_settings(current))

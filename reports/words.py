@@ -57,19 +57,19 @@ def summary_rows(summary: dict[str, Any]) -> list[tuple[str, str]]:
         else ""
     )
     rows = [
-        ("Turns", f"{summary['turns']:,}"),
-        ("Cache hit ratio", percent(summary["cache_hit_ratio"])),
-        ("Pings", f"{summary['keepalive_counts']['pings']:,}"),
-        ("Pruned blocks", f"{summary['pruned_blocks']:,}, {summary['expands']:,} expanded again"),
-        ("Shrunk", counted(summary["shrunk_tokens"], "token")),
         (f"Paid{label}", dollars(summary["paid_usd"]) + rest),
         (
             f"Saved{label}",
             f"{dollars(summary['saved_usd'])}, {percent(summary['savings_ratio'])} of plain Claude Code's input bill",
         ),
+        ("Turns", f"{summary['turns']:,}"),
+        ("Cache hit ratio", percent(summary["cache_hit_ratio"])),
+        ("Pings", f"{summary['keepalive_counts']['pings']:,}"),
+        ("Pruned blocks", f"{summary['pruned_blocks']:,}, {summary['expands']:,} expanded again"),
+        ("Shrunk", counted(summary["shrunk_tokens"], "token")),
     ]
     if events := [f"{name} {count:,}" for name, count in summary["events"].items() if count]:
-        rows.append(("Events", ", ".join(events)))
+        rows.append(("Events", f"{sum(summary['events'].values()):,}, of which " + ", ".join(events)))
     if summary["fallbacks"]:
         rows.append(("Passed on unplanned", counted(summary["fallbacks"], "request")))
     return rows

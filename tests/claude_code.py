@@ -17,7 +17,7 @@ from tests.helpers import DONE, ROOT
 
 KEY = "sk-ant-made-up-00000000000000000000"
 INSIDE, PREFIX = "CACHELANE_TEST_ISOLATED", Path(os.environ.get("CACHELANE_TEST_CLIENT") or ROOT / ".client")
-_STARTING_ENV = dict(os.environ)
+STARTING_ENV = dict(os.environ)
 
 
 @functools.cache
@@ -26,7 +26,7 @@ def binary():
     if not any(PREFIX.glob(pattern)):
         if not (npm := shutil.which("npm")):
             pytest.skip("npm is missing, so Claude Code cannot be fetched")
-        env = {name: value for name, value in _STARTING_ENV.items() if not name.startswith(("ANTHROPIC", "CLAUDE"))}
+        env = {name: value for name, value in STARTING_ENV.items() if not name.startswith(("ANTHROPIC", "CLAUDE"))}
         command = [npm, "install", "--ignore-scripts", "--prefix", PREFIX, "@anthropic-ai/claude-code"]
         subprocess.run(command, check=True, env=env, capture_output=True)
     return str(min(PREFIX.glob(pattern), key=lambda path: len(str(path))))

@@ -150,6 +150,12 @@ def test_a_gateway_is_adopted_and_restored(files, monkeypatch, source):
     assert env() == before
 
 
+def test_a_gateway_exported_after_the_install_is_adopted_by_the_next(files):
+    cli("install")
+    cli("install", env={"ANTHROPIC_BASE_URL": "https://new.example"})
+    assert configs.load().upstream == "https://new.example" and env()["ANTHROPIC_BASE_URL"] == configs.load().base_url
+
+
 def test_a_loop_a_taken_port_and_credentials_in_the_url_are_refused(files, mock):
     own = configs.load().base_url
     assert "own address" in cli("config", "set", "proxy.upstream", own, status=1)

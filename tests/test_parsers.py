@@ -72,7 +72,8 @@ def test_the_scanner_agrees_with_json_whatever_its_window(values, window, ascii_
 
 def test_with_an_edit_only_that_span_differs():
     body = (
-        b'{ "stream" : true , "n":1.10,"s":"\\/\\ud800\xc3\xa9", "model":"m", "system":"S\\u00e9","messages":[ {"content":['
+        b'{ "stream" : true , "n":1.10,"s":"\\/\\ud800\xc3\xa9", "model":"m", '
+        b'"system":"S\\u00e9","messages":[ {"content":['
         b'{"type":"tool_use","id":"t","name":"R","input":{"b":1e400,"a":-0}}],"role":"assistant"} ,\n{"role":"user",'
         b'"content":[{"cache_control":{}, "content":"OLD","type":"tool_result","tool_use_id":"t"}]}]}'
     )

@@ -1,0 +1,55 @@
+import ast
+import subprocess
+import sys
+
+import pytest
+
+from cachelane.core.request import parse
+from cachelane.proxy.lanes import root_of
+from tests.helpers import ROOT
+
+LAYERS = "cli", "demo", "installer", "hooks", "proxy", "reports", "planner", "core"
+
+
+def imports(folder):
+    for path in (ROOT / folder).glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_point_one_way(layer):
+    used = {name.split(".")[1] for name in imports(layer) if name.startswith("cachelane.")}
+    assert used <= set(LAYERS[LAYERS.index(layer) :])
+
+
+def test_the_planner_does_no_io():
+    forbidden = {
+        "asyncio",
+        "database",
+        "datetime",
+        "files",
+        "ledger",
+        "os",
+        "random",
+        "recall",
+        "socket",
+        "sqlite3",
+        "time",
+    }
+    assert not {part for name in imports("planner") for part in name.split(".")} & forbidden
+
+
+def test_quick_paths_import_nothing_heavy():
+    modules = "hooks.run", "hooks.post_tool", "hooks.statusline", "proxy.client", "cli.figures", "cli.parser"
+    script = f"import sys; before = set(sys.modules); import {', '.join('cachelane.' + m for m in modules)}; "
+    loaded = subprocess.check_output([sys.executable, "-c", script + "print(*set(sys.modules) - before)"], text=True)
+    assert not set(loaded.split()) & {"asyncio", "dataclasses", "httpx", "pathlib", "rich", "typing", "yaml"}
+
+
+def test_the_keys_of_stored_conversations_never_change():
+    body = b'{"model":"m","messages":[{"role":"user","content":"Hello"},{"role":"assistant","content":"Hi"}]}'
+    assert root_of(parse(body).prompt) == 8948043958338103485

@@ -1,0 +1,84 @@
+"""The manual is true: each command in it runs, and it names every command, option and setting."""
+
+import argparse
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from cachelane.cli import parser
+from cachelane.core import paths
+from cachelane.core.config import SETTINGS
+from cachelane.core.models import load_models
+from tests.claude_code import STARTING_ENV
+from tests.helpers import ROOT, cli, free_port, post, set_config
+from tests.test_audit import slow_day
+from tests.test_relay import hello
+
+PAGES = {path.name: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+SHORTER = {"ab-test": ["--length", "0.05s"], "tests.fuzz": ["-runs=100"]}
+
+
+def commands(page):
+    blocks = re.findall(r"```sh\n(.*?)```", PAGES[page], re.DOTALL)
+    return [shlex.split(line, comments=True) for block in blocks for line in block.splitlines()]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
+def test_every_command_runs(page, daemon, config):
+    cli("install")
+    slow_day().write(Path(paths.claude("projects", "p", "s1.jsonl")))
+    for _ in range(2):
+        post(config["proxy.port"], hello().body(), hello().headers())
+    for program, *arguments in commands(page):
+        arguments += [extra for word in arguments for extra in SHORTER.get(word, [])]
+        if program == "cachelane":
+            cli(*arguments)
+        elif program == ".venv/bin/python":
+            if "tests.fuzz" in arguments:
+                pytest.importorskip("atheris")
+            subprocess.run([sys.executable, *arguments], cwd=ROOT, check=True, capture_output=True)
+        else:  # the first has its own test, and the second is running this one
+            assert program in ("scripts/install", "scripts/test")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="the command's path differs")
+def test_the_install_script_gives_a_working_command_outside_the_checkout(home):
+    set_config({"proxy.port": free_port()})
+    reaches_packages = {name: value for name, value in STARTING_ENV.items() if "PROXY" in name.upper()}
+    env = {name: value for name, value in os.environ.items() if name != "HTTPS_PROXY"} | reaches_packages
+    env.setdefault("PIP_CONFIG_FILE", os.path.join(STARTING_ENV["HOME"], ".config", "pip", "pip.conf"))
+    subprocess.run([sys.executable, ROOT / "scripts" / "install"], env=env, check=True)
+    for arguments in ["doctor"], ["demo"], ["report", "--no-open"], ["uninstall", "--purge"]:
+        subprocess.run([home / ".local" / "bin" / "cachelane", *arguments], check=True, capture_output=True)
+
+
+def words_of(command):
+    for action in command._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for name, inner in action.choices.items():
+                yield name
+                yield from words_of(inner)
+        elif action.help != argparse.SUPPRESS and action.dest != "help":
+            yield from action.option_strings
+
+
+def test_every_command_option_and_setting_is_documented():
+    assert not [word for word in words_of(parser.build()) if word not in PAGES["commands.md"]]
+    assert not [key for key in SETTINGS if f"`{key}`" not in PAGES["configuration.md"]]
+
+
+def test_links_lead_somewhere():
+    for name, text in PAGES.items():
+        for target in re.findall(r"\]\(([^)#:]+)[)#]", text):
+            assert (ROOT / ("" if name == "README.md" else "docs") / target).exists(), (name, target)
+
+
+def test_the_model_example_loads():
+    paths.make_home()
+    Path(paths.own(paths.MODELS)).write_text(re.search(r"```yaml\n(.*?)```", PAGES["configuration.md"], re.DOTALL)[1])
+    assert load_models()["team-deployment"].rates.read == 0.05
