@@ -10,8 +10,9 @@ from cachelane.core import config as configs
 
 def install(options: Namespace) -> None:
     from cachelane.installer import install as installer
+    from cachelane.installer.routing import Options
 
-    chosen = installer.Options(options.dry_run, options.hooks_only, options.statusline, options.keep_base_url)
+    chosen = Options(options.dry_run, options.hooks_only, options.statusline, options.keep_base_url)
     terminal.say(*installer.install(chosen))
     if not options.dry_run:
         terminal.say("Start a new Claude Code window and work as usual. `cachelane stats` shows the result.")

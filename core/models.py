@@ -49,6 +49,7 @@ class Model:
         keeps_thinking: bool = True,
         chars_per_token: float = 2.5,
         us_multiplier: float = 1.1,
+        compacts_at: float = 367_000,
         long_above: float = math.inf,
         long_prices: Prices | None = None,
         earlier_until: float = 0,
@@ -56,6 +57,7 @@ class Model:
     ) -> None:
         self.prices, self.min_prefix, self.checks_prefix = prices, min_prefix, checks_prefix
         self.keeps_thinking, self.chars_per_token, self.us_multiplier = keeps_thinking, chars_per_token, us_multiplier
+        self.compacts_at = compacts_at
         self.long_above, self.long_prices = long_above, long_prices
         self.earlier_until, self.earlier_prices = earlier_until, earlier_prices
         # Prices in cost units, where one uncached input token costs 1.
@@ -112,7 +114,7 @@ def _field(name: str, value: Any) -> Any:
         return value
     if name == "earlier_until":
         return datetime.datetime.fromisoformat(str(value)).replace(tzinfo=datetime.UTC).timestamp()
-    if name in ("min_prefix", "long_above", "chars_per_token", "us_multiplier"):
+    if name in ("min_prefix", "long_above", "chars_per_token", "us_multiplier", "compacts_at"):
         return _positive(value)
     raise ValueError("there is no such field")
 

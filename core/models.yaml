@@ -70,6 +70,7 @@ claude-opus-4-6:
   checks_prefix: false
   chars_per_token: 3.4
 claude-opus-4-5:
+  compacts_at: 167000
   prices: {input: 5, output: 25, write_5m: 6.25, write_1h: 10, read: 0.5}
   min_prefix: 4096
   checks_prefix: false
@@ -81,6 +82,7 @@ claude-sonnet-4-6:
   checks_prefix: false
   chars_per_token: 3.4
 claude-sonnet-4-5:
+  compacts_at: 167000
   prices: {input: 3, output: 15, write_5m: 3.75, write_1h: 6, read: 0.3}
   min_prefix: 1024
   checks_prefix: false
@@ -88,6 +90,7 @@ claude-sonnet-4-5:
   keeps_thinking: false
   us_multiplier: 1
 claude-haiku-4-5:
+  compacts_at: 167000
   prices: {input: 1, output: 5, write_5m: 1.25, write_1h: 2, read: 0.1}
   min_prefix: 4096
   checks_prefix: false

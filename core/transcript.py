@@ -14,6 +14,7 @@ from cachelane.core.usage import Usage, read_usage
 
 SUFFIXES = ".jsonl", ".jsonl.xz"
 LONGEST_LINE = 128 << 20  # no request can be larger
+_COUNTS = "input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"
 _IGNORED = {
     *("agent-name", "ai-title", "api-request-blob", "atis-latch", "attachment", "call-started", "cost-state"),
     *("custom-title", "file-history-snapshot", "last-prompt", "mode", "permission-mode", "pr-link", "progress"),
@@ -136,8 +137,8 @@ class Reader:
         if message["model"] == "<synthetic>":  # an error that the client wrote as a reply
             return None
         usage, identity = message["usage"], str(message.get("id") or record["uuid"])
-        if not isinstance(usage, dict):
-            raise TypeError("usage is not an object")
+        if not all(type(usage.get(name) or 0) is int for name in _COUNTS):
+            raise TypeError("a token count is not a whole number")
         agent, thread = self._thread(record)
         step = finished = thread.step
         if not step or step.id != identity:

@@ -41,18 +41,22 @@ def _tell_daemon(event: str, payload: dict[str, Any], config: configs.Config) ->
         daemon.ask("session_end", session, timeout=1)
         return None
     if event == "post-turn":
-        tasks = payload.get("background_tasks") or []
-        delegating = any(isinstance(task, dict) and task.get("status") == "running" for task in tasks)
+        running = [task for task in payload.get("background_tasks") or [] if task.get("status") == "running"]
+        delegating = any(task.get("type") != "shell" for task in running)  # a dev server never finishes
         daemon.ask("session", session | {"delegating": delegating}, timeout=1)
         return None
     state = daemon.ensure("session", session | {"cold": payload.get("prompt_cache_likely_expired") is True})
-    if os.environ.get("ANTHROPIC_BASE_URL", "").rstrip("/") != config.base_url or state in (client.OURS, client.SILENT):
+    if os.environ.get("ANTHROPIC_BASE_URL", "").rstrip("/") != config.base_url:
         return None
-    if state == client.ABSENT:
-        return {"systemMessage": "CacheLane's proxy is not running. `cachelane doctor` says why, and how to fix it."}
-    # Stopping the prompt is the only way to keep the key from the other program.
-    conflict = f"CacheLane: {client.port_conflict(config)}"
-    return {"decision": "block", "reason": conflict} if event == "pre-turn" else {"systemMessage": conflict}
+    if state == client.FOREIGN:
+        danger = f"CacheLane: {client.port_conflict(config)}"
+    elif client.is_diverted(os.environ, config):
+        danger = "CacheLane: your outbound proxy would get this request in clear text. Run `cachelane install` again."
+    else:
+        problem = "CacheLane's proxy is not running. `cachelane doctor` says why, and how to fix it."
+        return {"systemMessage": problem} if state == client.ABSENT else None
+    # Stopping the prompt is the only way to keep the key from going there.
+    return {"decision": "block", "reason": danger} if event == "pre-turn" else {"systemMessage": danger}
 
 
 def _record(payload: dict[str, Any], *, with_transcript: bool) -> None:

@@ -16,7 +16,7 @@ from cachelane.core import CacheLaneError, database, files, paths, recall
 from cachelane.core import config as configs
 from cachelane.core.config import Config
 from cachelane.core.models import load_models
-from cachelane.installer import edits, install
+from cachelane.installer import edits, install, routing
 from cachelane.planner.counting import READINGS
 from cachelane.proxy import client
 from cachelane.reports import stats, words
@@ -75,19 +75,15 @@ def _registration(config: Config) -> Finding:
             "disableAllHooks is set, so nothing starts the proxy",
             "Unset it, or run `cachelane proxy` yourself.",
         )
-    if edit.record.hooks_only:
-        return OK, "hooks only", ""
-    env = edit.settings.section("env", like={})
+    if edit.record.hooks_only or edit.record.keep_base_url:
+        return OK, "hooks only" if edit.record.hooks_only else "hooks and MCP server, behind another proxy", ""
+    env = routing.environment(edit.settings)
     if env.get(edits.BASE_URL) != config.base_url:
-        return WARN, f"the base URL is not {config.base_url}", f"Unless another proxy sends on to CacheLane: {fix}"
-    if config.upstream == Config().upstream and str(
-        env.get("ENABLE_TOOL_SEARCH", os.environ.get("ENABLE_TOOL_SEARCH"))
-    ).lower() in ("none", "false", "0"):
-        return (
-            WARN,
-            "tool search is not switched on, so prompts may be larger",
-            'Set env.ENABLE_TOOL_SEARCH to "true" in settings.json.',
-        )
+        return FAIL, f"the base URL is not {config.base_url}", fix
+    if client.is_diverted(env, config):
+        return FAIL, "Claude Code would send its requests to your outbound proxy, not to CacheLane", fix
+    if config.upstream == routing.ANTHROPIC and env.get("ENABLE_TOOL_SEARCH", "").lower() in ("", "false", "0"):
+        return WARN, "tool search is not switched on", 'Set env.ENABLE_TOOL_SEARCH to "true" in settings.json.'
     return OK, "hooks, MCP server and base URL", ""
 
 

@@ -26,6 +26,7 @@ HOOKS = {
     "SessionEnd": "session-end",
     "PostToolUse": "post-tool",
 }
+RECORD = "hooks", "cachelane.json"
 ALLOW_RULE = "mcp__cachelane"
 HOOK_TIMEOUT_SECONDS = 15
 _OURS = re.compile(r" -m cachelane\.cli (hook|statusline)\b")
@@ -44,6 +45,7 @@ class Record:
     created: list[list[str]] = field(default_factory=list)  # the file and keys of each container that we made
     allow_rule: bool = False
     hooks_only: bool = False
+    keep_base_url: bool = False
 
 
 def shell_command(*arguments: str) -> str:

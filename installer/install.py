@@ -4,34 +4,19 @@ from __future__ import annotations
 
 import glob
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, fields
 
 from cachelane.core import CacheLaneError, database, files, paths
 from cachelane.core import config as configs
 from cachelane.core.config import Config
-from cachelane.installer import edits
+from cachelane.installer import edits, routing
 from cachelane.installer.document import Document, locked
 from cachelane.installer.edits import BASE_URL, Editor, Record
+from cachelane.installer.routing import Options
 from cachelane.proxy import client
-
-_PLATFORMS = {
-    "CLAUDE_CODE_USE_BEDROCK": "Bedrock",
-    "CLAUDE_CODE_USE_VERTEX": "Vertex",
-    "CLAUDE_CODE_USE_FOUNDRY": "Foundry",
-}
-_DEFAULT_UPSTREAM = Config().upstream
-
-
-@dataclass
-class Options:
-    dry_run: bool = False
-    hooks_only: bool = False
-    status_line: bool = False
-    keep_base_url: bool = False
 
 
 def settings_path() -> str:
@@ -39,7 +24,7 @@ def settings_path() -> str:
 
 
 def record_path() -> str:
-    return paths.claude("hooks", "cachelane.json")
+    return paths.claude(*edits.RECORD)
 
 
 def read_record() -> Record | None:
@@ -63,67 +48,8 @@ def _editing() -> Iterator[Editor]:
         yield editor()
 
 
-def _variable(settings: Document, name: str) -> str:
-    """As Claude Code would see it: the settings beat the shell."""
-    return str(settings.section("env", like={}).get(name, os.environ.get(name)) or "")
-
-
-def _is_own_address(url: str, config: Config, record: Record) -> bool:
-    known = record.env.get(BASE_URL, {})
-    own = re.fullmatch(rf"http://(?:127\.0\.0\.1|localhost|\[::1\]):{config['proxy.port']}/?", url)
-    return bool(own) or url in (known.get("ours"), known.get("was"))
-
-
-def _why_hooks_only(settings: Document, config: Config) -> str:
-    for name, platform in _PLATFORMS.items():
-        if _variable(settings, name).lower() not in ("", "0", "false"):
-            return f"Claude Code reaches {platform} without the base URL, so a proxy would see nothing"
-    managed = (files.read_bytes(paths.claude("remote-settings.json")) or b"").strip() not in (b"", b"{}")
-    if managed and config.upstream == _DEFAULT_UPSTREAM:
-        return "behind a base URL, Claude Code stops fetching your organisation's managed settings"
-    return ""
-
-
-def _route(edit: Editor, config: Config, options: Options) -> list[str]:
-    variables = dict(edits.HINT_HEADERS)
-    if config.upstream == _DEFAULT_UPSTREAM:  # behind a gateway they were off already, and it may not take them
-        variables |= edits.RESTORED_FEATURES
-    for name, value in variables.items():
-        if not _variable(edit.settings, name):
-            edit.set_variable(name, value)
-    if options.keep_base_url:
-        return [f"Your base URL is kept. Point its proxy at {config.base_url}, which sends on to {config.upstream}."]
-    edit.set_variable(BASE_URL, config.base_url)
-    return [
-        f"Claude Code's requests go through {config.base_url} to {config.upstream}.",
-        "Behind any base URL, Claude Code turns off Remote Control and does not fetch an organisation's managed "
-        "settings. `cachelane install --hooks-only` keeps both, and records without saving much.",
-    ]
-
-
 def _plan(edit: Editor, options: Options) -> tuple[Config, list[str]]:
-    config, record = configs.load(), edit.record
-    current = _variable(edit.settings, BASE_URL)
-    if _is_own_address(current, config, record) and not record.env.get(BASE_URL, {}).get("before"):
-        current = os.environ.get(BASE_URL, "")  # only our own setting hides the shell's
-    if current and not options.keep_base_url and not _is_own_address(current, config, record):
-        try:
-            config = config.changed(configs.upstream_settings(current))
-        except CacheLaneError as error:
-            if not options.hooks_only:
-                raise CacheLaneError(f"your {BASE_URL} cannot be adopted: {error}") from error
-    reason = "you asked for it" if options.hooks_only else _why_hooks_only(edit.settings, config)
-    if bool(reason) != record.hooks_only:
-        config = config.changed({"features.auto_proxy": not reason})
-    record.hooks_only = bool(reason)
-    if reason:
-        for name in record.env:
-            edit.restore_variable(name)
-        notes = [f"Hooks only, because {reason}. Turns are recorded and command output is tidied, with no proxy."]
-    elif not options.dry_run and client.Daemon(config, installing=True).ask()[0] == client.FOREIGN:
-        raise CacheLaneError(client.port_conflict(config))
-    else:
-        notes = _route(edit, config, options)
+    config, notes = routing.plan(edit, options)
     moved_home = {"CACHELANE_HOME": paths.home()} if os.environ.get("CACHELANE_HOME") else {}
     for name, value in moved_home.items():
         edit.set_variable(name, value)
@@ -180,10 +106,10 @@ def uninstall(*, purge: bool) -> list[str]:
     except CacheLaneError:
         config = Config()
     with _editing() as edit:
-        if not edit.record.env and _is_own_address(
+        if not edit.record.env and routing.is_own_address(
             str(edit.settings.section("env", like={}).get(BASE_URL)), config, edit.record
         ):
-            gateway = None if config.upstream == _DEFAULT_UPSTREAM else config.upstream  # the record was lost
+            gateway = None if config.upstream == routing.ANTHROPIC else config.upstream  # the record was lost
             edit.record.env[BASE_URL] = {"ours": edit.settings.data["env"][BASE_URL], "before": gateway}
         edit.remove_all()
         notes = _changes(edit, "Changed") or ["Claude Code's files hold nothing of CacheLane's."]

@@ -23,21 +23,21 @@ def _counted(reading: str, rules: Rules, prompt: Prompt, uses: list[Use]) -> lis
     return uses if reading == EVERY_USE else [use for use in uses if _clears(reading, rules, prompt, use)]
 
 
-def _reading(lessons: Lessons) -> str:
+def reading_for(lessons: Lessons) -> str:
     return next(filter(lessons.allows, READINGS), CLEARABLE)
 
 
-def keep(effect: Effect, prompt: Prompt, last: int, lessons: Lessons) -> int:
+def keep(effect: Effect, prompt: Prompt, last: int, reading: str) -> int:
     """The `keep` that clears exactly up to the frontier, in a request that ends at block `last`."""
     later = [use for use in prompt.uses[effect.frontier :] if use.result <= last]
-    return len(_counted(_reading(lessons), effect.frozen.rules, prompt, later))
+    return len(_counted(reading, effect.frozen.rules, prompt, later))
 
 
-def check(effect: Effect, prompt: Prompt, reported: int, lessons: Lessons) -> None:
+def check(effect: Effect, prompt: Prompt, used: str, reported: int, lessons: Lessons) -> None:
     """Moves on to a reading that explains the number of uses that the API cleared, or stands down."""
-    if reported == effect.cleared and _reading(lessons) != EMPTY_TOO:
+    if reported == effect.cleared and used != EMPTY_TOO:
         return
-    rules, kept = effect.frozen.rules, keep(effect, prompt, prompt.last, lessons)
+    rules, kept = effect.frozen.rules, keep(effect, prompt, prompt.last, used)
     reason = f"the API cleared {reported} tool uses where {effect.cleared} were planned"
     for reading in filter(lessons.allows, READINGS):
         counted = _counted(reading, rules, prompt, prompt.uses)

@@ -6,7 +6,9 @@ upgrade, whatever today's code would decide.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field, replace
+from functools import cache
 from hashlib import sha256
 from typing import Any
 
@@ -96,11 +98,25 @@ class Effect:
         )
 
 
-def _rewritten(block: Block, decision: Decision | None, pruned: dict[str, Decision]) -> str | None:
+def _rewritten(block: Block, decision: Decision | None, is_visible: Callable[[str, str], bool]) -> str | None:
     if not decision or decision.source != sha(block.text):
         return None
-    cuts = [(start, end, note) for start, end, note, target, _ in decision.references if target not in pruned]
+    cuts = [(start, end, note) for start, end, note, *target in decision.references if is_visible(*target)]
     return shrinkers.apply_stages(block.text, [*decision.stages, cuts]) if cuts or decision.stages else None
+
+
+def _visibility(prompt: Prompt, pruned: Container[str]) -> Callable[[str, str], bool]:
+    """Whether a use still shows the text with that hash: the client may have cleared it, or we may have."""
+    uses = {use.id: use for use in prompt.uses}
+
+    @cache
+    def is_visible(target: str, digest: str) -> bool:
+        if not (use := uses.get(target)):
+            return False
+        in_result = target not in pruned and sha(prompt.blocks[use.result].text) == digest
+        return in_result or sha(prompt.blocks[use.call].text) == digest
+
+    return is_visible
 
 
 def effect_of(frozen: Frozen, prompt: Prompt, *, may_rewrite: bool) -> Effect:
@@ -116,13 +132,13 @@ def effect_of(frozen: Frozen, prompt: Prompt, *, may_rewrite: bool) -> Effect:
         if frozen.rules.clears(prompt, use):
             pruned.append(use)
             changes += [(index, blocks[index].tokens - CLEARED_TOKENS, 1) for index in frozen.rules.blocks(use)]
-    cleared = len(pruned)
+    cleared, is_visible = len(pruned), _visibility(prompt, decided)
     for number, use in enumerate(prompt.uses if may_rewrite and not cleared else ()):
         block = blocks[use.result]
-        if (text := _rewritten(block, decided.get(use.id), decided)) is not None:
+        if (text := _rewritten(block, decided.get(use.id), is_visible)) is not None:
             pruned.append(use)
             frontier = number + 1
-        elif (text := _rewritten(block, frozen.shrunk.get(use.id), decided)) is not None:
+        elif (text := _rewritten(block, frozen.shrunk.get(use.id), is_visible)) is not None:
             shrunk_tokens += block.tokens - text_tokens(len(text))
         else:
             continue

@@ -107,6 +107,11 @@ def _most_valuable(
     return best
 
 
+def may_retry(thread: Thread, ping: Ping, now: float) -> bool:
+    conversation = ping.plan.conversation
+    return thread.may_ping and now < ping.deadline and conversation.account.affords(conversation.model, ping.plan.cost)
+
+
 def decide(planner: Planner, thread: Thread, now: float) -> Ping | None:
     """Call when `due` says so. Each call moves `due` on, whether or not it returns a ping."""
     plan = thread.plan

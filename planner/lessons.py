@@ -34,4 +34,4 @@ class Lessons:
             return
         self.misses[mechanism] = self.misses.get(mechanism, 0) + 1
         if self.misses[mechanism] >= MISSES_TO_STAND_DOWN:
-            self.stand_down(mechanism, f"{MISSES_TO_STAND_DOWN} cache reads in a row fell short of the prediction")
+            self.stand_down(mechanism, f"{MISSES_TO_STAND_DOWN} requests in a row did not read the cache as predicted")

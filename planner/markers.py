@@ -26,9 +26,9 @@ def place(
     markers = dict(sorted(base.items())[-MAX_MARKERS:])
     if not markers:
         return markers
-    tail = max(markers)
-    live = [entry for entry in live if entry.block <= tail]
-    deepest = live[-1].block if live else NOWHERE
+    tail, deepest = max(markers), live[-1].block if live else NOWHERE
+    if deepest > tail and len(markers) < MAX_MARKERS:  # a compaction can leave a cached turn unmarked
+        markers[deepest], tail = markers[tail], deepest
     if markers[tail] == FIVE_MINUTES:  # an entry is renewed for an hour only under a 1-hour marker
         long_until = max([long_until, *(entry.block for entry in live if entry.ttl == ONE_HOUR)])
     wanted = [min(long_until, tail), NOWHERE if anchor is None else anchor]

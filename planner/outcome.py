@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from cachelane.core import EXPAND_TOOL, OWN_TOOL_PREFIX, turn
-from cachelane.core.cache import NOWHERE, Layout, Lookup
+from cachelane.core.cache import NOWHERE
 from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR
 from cachelane.core.reply import Reply
 from cachelane.core.turn import Turn
 from cachelane.core.usage import Usage
-from cachelane.planner import counting, drift, lessons
+from cachelane.planner import baseline, counting, drift, lessons
 from cachelane.planner.habits import DELEGATE, NOTHING, TOOL, USER, Habits
 from cachelane.planner.state import Plan, Thread
 
@@ -108,35 +108,6 @@ def _relied_on(plan: Plan, pinged: bool) -> str:
     return lessons.MARKERS if plan.markers != plan.prompt.markers else ""
 
 
-def _unaided_usage(plan: Plan, usage: Usage, reply: Reply, unaided: Layout, lookup: Lookup, our_miss: bool) -> Usage:
-    """What the API would have reported to plain Claude Code: measured where it can be, and estimated elsewhere."""
-    layout, scale, own_tools = plan.layout, plan.conversation.scale, plan.prompt.own_tool_tokens
-    total = usage.prompt + scale * (unaided.total - layout.total - own_tools)
-    if plan.effect.cleared and reply.whole:
-        total += reply.cleared_tokens - scale * layout.edits.removed[-1]
-    unread = unaided.total - unaided.tokens(lookup.hit)
-    if lookup.hit == plan.lookup.hit and not our_miss and usage.cache_read:
-        grown = scale * (unread - layout.total + layout.tokens(lookup.hit)) * (lookup.hit >= 0)
-        read = total - (usage.prompt - usage.cache_read) - grown if lookup.hit >= 0 else usage.cache_read
-    elif lookup.hit == plan.lookup.hit and not our_miss:
-        read = 0
-    elif lookup.hit >= 0:
-        read = total - scale * unread
-    else:
-        read = scale * unaided.tokens(lookup.hit)
-    if plan.lookup.hit == NOWHERE:  # a read that we did not predict, such as another session's tools, is not our doing
-        read = max(read, usage.cache_read)
-    if not plan.prompt.markers:
-        read = 0
-    read = int(max(0, min(read, total)))
-    plain = int(total) - read
-    if plan.prompt.markers:
-        unmarked = scale * (unaided.total - unaided.tokens(lookup.short))
-        plain = min(plain, usage.input if lookup.short == plan.lookup.short else int(unmarked))
-    uncached = usage._replace(input=plain, cache_read=0, cache_write_5m=0, cache_write_1h=0)
-    return uncached.plus(read=read, written=int(total) - read - plain, long=plan.prompt.ttl == ONE_HOUR)
-
-
 def _bill(plan: Plan, record: Turn, usage: Usage, unaided: Usage | None) -> None:
     """Without `unaided`, plain Claude Code would not have sent this request at all."""
     model = plan.conversation.model
@@ -166,7 +137,7 @@ def answered(habits: Habits, thread: Thread, plan: Plan, reply: Reply, record: T
     if mechanism and not plan.traits.side:
         conversation.lessons.note(mechanism, missed=missed)
     if plan.effect.cleared and reply.whole:
-        counting.check(plan.effect, prompt, reply.cleared_uses, conversation.lessons)
+        counting.check(plan.effect, prompt, plan.reading, reply.cleared_uses, conversation.lessons)
     if missed and not record.cause and not plan.traits.side:
         record.cause = turn.UNKNOWN
     scale = usage.prompt / max(1, plan.layout.total)
@@ -178,14 +149,13 @@ def answered(habits: Habits, thread: Thread, plan: Plan, reply: Reply, record: T
     if reply.calls and all(name.startswith(OWN_TOOL_PREFIX) for name in reply.calls.values()):
         _bill(plan, record, usage, None)
     else:
-        unaided = Layout(prompt, conversation.references.unaided)
-        lookup = conversation.unaided_cache.send(unaided, prompt.markers, plan.at)
-        same = lookup == plan.lookup and unaided.total == plan.layout.total and plan.markers == prompt.markers
-        our_miss = missed and bool(mechanism)
-        _bill(plan, record, usage, usage if same else _unaided_usage(plan, usage, reply, unaided, lookup, our_miss))
+        if record.cause == turn.EDITED_HISTORY and not record.drift_kind:
+            baseline.note_rewind(plan)
+        _bill(plan, record, usage, baseline.unaided_usage(plan, usage, reply, our_miss=missed and bool(mechanism)))
     record.expands = list(reply.calls.values()).count(EXPAND_TOOL)
     habits.refetches += bool(record.expands) and not plan.traits.sub_agent
     if thread.plan is plan:
+        habits.refetches += conversation.references.take_surplus_rereads()
         shrunk = plan.effect.shrunk_tokens + conversation.references.hook_tokens
         record.shrunk_tokens = int(scale * max(0, shrunk - conversation.shrunk_tokens))
         conversation.shrunk_tokens = shrunk
@@ -205,6 +175,14 @@ def pinged(thread: Thread, ping: Plan, usage: Usage) -> Turn:
         conversation.cache.record(ping.layout, ping.live, ping.markers, ping.lookup, ping.at)
         thread.pings, thread.pinged_at, thread.may_ping = thread.pings + 1, ping.at, not missed
         record.warm_until = ping.at + ping.ttl if whole else 0
+    return record
+
+
+def ping_timed_out(thread: Thread, ping: Plan) -> Turn:
+    """It may well have been billed, so it is counted."""
+    record = Turn(ping.at, thread.session, thread.agent, "ping", ping.prompt.model)
+    _bill(ping, record, ping.predicted, None)
+    ping.conversation.lessons.note(lessons.KEEPALIVE, missed=True)
     return record
 
 

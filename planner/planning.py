@@ -34,21 +34,19 @@ class Planner:
     def plan(
         self, conversation: Conversation, prompt: Prompt, traits: Traits, now: float, *, decide: bool = True
     ) -> Plan:
-        """With `decide` off, or for a side request, the frozen decisions are followed and none is made."""
+        """With `decide` off, nothing new is pruned or shrunk. A side request only follows the frozen decisions."""
         if self.config["proxy.relay_only"]:
             return self.untouched(conversation, prompt, traits, now)
         frozen = self._allowed(conversation, prompt, traits)
         if traits.side:
             return self.lay_out(conversation, prompt, traits, now, frozen)
-        conversation.references = conversation.references.follow(prompt)
-        if not decide:
-            return self.lay_out(conversation, prompt, traits, now, frozen)
+        conversation.references = conversation.references.follow(prompt, frozen.pruned)
         protection = Protection(prompt, conversation.references, self.config)
         frozen = self._restored(conversation, prompt, frozen, protection)
         plan = self.lay_out(conversation, prompt, traits, now, frozen)
         if len(frozen.pruned) < len(conversation.frozen.pruned):
             plan.reasons.append(f"restored {len(conversation.frozen.pruned) - len(frozen.pruned)} pruned results")
-        return self._promoted(self._shrunk(self._pruned(plan, protection), protection))
+        return self._promoted(self._shrunk(self._pruned(plan, protection), protection)) if decide else plan
 
     def untouched(self, conversation: Conversation, prompt: Prompt, traits: Traits, now: float) -> Plan:
         layout, effect = Layout(prompt), conversation.effect(NOTHING_FROZEN, prompt)
@@ -95,12 +93,17 @@ class Planner:
         wanted = self.config["keepalive.policy"] != "off" and not self.config["proxy.relay_only"]
         return wanted and traits.pingable and not traits.subscription and conversation.lessons.allows(lessons.KEEPALIVE)
 
+    def _may_shrink(self, conversation: Conversation, traits: Traits) -> bool:
+        """Not beside the client's own context editing, which could clear what a reference points at."""
+        may_rewrite = not conversation.model.checks_prefix and conversation.lessons.allows(lessons.REWRITING)
+        return may_rewrite and not traits.edits_its_own_context
+
     def _allowed(self, conversation: Conversation, prompt: Prompt, traits: Traits) -> Frozen:
         frozen, checks_prefix = conversation.frozen, conversation.model.checks_prefix
         other_kind = frozen.pruned and next(iter(frozen.pruned.values())).kind != (CLEAR if checks_prefix else STUB)
         if other_kind or (frozen.pruned and not self.may_prune(conversation, prompt, traits)):
             frozen = replace(frozen, pruned={})
-        if frozen.shrunk and (checks_prefix or not conversation.lessons.allows(lessons.REWRITING)):
+        if frozen.shrunk and not self._may_shrink(conversation, traits):
             frozen = replace(frozen, shrunk={})
         return frozen
 
@@ -114,6 +117,8 @@ class Planner:
             if prompt.blocks[use.result].turn < prompt.turn:
                 break
             needed.add(use.id)
+        if conversation.model.checks_prefix:  # the API may not take `keep: 0`
+            needed.add(next((use.id for use in reversed(prompt.uses) if frozen.rules.clears(prompt, use)), ""))
         chosen = self.config["classification.pin"], self.config["classification.exclude"]
         if chosen != conversation.checked_globs:
             pinned = {use.id for use in prompt.uses if protection.chosen_by_user(prompt.blocks[use.call])}
@@ -208,9 +213,7 @@ class Planner:
 
     def _shrunk(self, plan: Plan, protection: Protection) -> Plan:
         conversation, prompt, enabled = plan.conversation, plan.prompt, self.config.shrinkers
-        if conversation.model.checks_prefix or not enabled or not conversation.lessons.allows(lessons.REWRITING):
-            return plan
-        if not prompt.offers(EXPAND_TOOL):
+        if not enabled or not self._may_shrink(conversation, plan.traits) or not prompt.offers(EXPAND_TOOL):
             return plan
         fresh = prompt.last + 1
         while fresh and prompt.blocks[fresh - 1].role != "assistant":

@@ -17,7 +17,8 @@ PROTECTED_TOOLS = (
     *("Skill", "SlashCommand", "Task", "TaskOutput", "ToolSearch", "Workflow"),
 )
 _USER_SPOKE = "the user said:"
-_INSTRUCTION_FILE = re.compile(r"\b(?:CLAUDE|CLAUDE\.local|AGENTS|SKILL)\.md$|\.claude[/\\]plans[/\\]")
+_INSTRUCTION_FILE = re.compile(r"\b(?:CLAUDE|CLAUDE\.local|AGENTS|SKILL)\.md$")
+_PLAN_FILE = re.compile(r"\.claude[/\\]plans[/\\]")
 _PROSE = ".md", ".txt", ".html", ".rst"
 EXPANDED_PATIENCE = 5  # an expanded result must be idle this many times longer than others
 
@@ -46,6 +47,13 @@ class Protection:
                 return reason
         return ""
 
+    def _guides(self, use: Use, call: Block) -> bool:
+        """Whether the model follows this file. One that it edits is its work, and ExitPlanMode repeats a plan."""
+        if _PLAN_FILE.search(call.path):
+            return call.turn > self._references.last_plan_turn
+        is_read = use.tool == "Read" and call.path not in self._references.edited
+        return is_read and bool(_INSTRUCTION_FILE.search(call.path))
+
     def lasting_reason(self, use: Use, *, singly: bool) -> str:
         """Why this result is never pruned, if so. `singly` is true for stubs, which pick results one by one."""
         call, result = self._prompt.blocks[use.call], self._prompt.blocks[use.result]
@@ -53,10 +61,8 @@ class Protection:
             return "protected tool"
         if _USER_SPOKE in result.text[:500]:
             return "the user's answer"
-        if singly and call.path.endswith(".md") and _INSTRUCTION_FILE.search(call.path):
-            return (
-                "instruction file"  # an ordinary file, on disk: worth keeping only where that holds nothing else back
-            )
+        if call.path.endswith(".md") and self._guides(use, call):
+            return "instructions or a plan"
         if use.id in self._reminders and not singly:  # a stub keeps the reminder itself
             return "holds a reminder"
         return self.chosen_by_user(call)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Container
 
 from cachelane.core import OWN_TOOL_PREFIX
 from cachelane.core.cache import NO_EDITS, Edits
@@ -55,6 +56,9 @@ class References:
         self.unaided = NO_EDITS  # turns this prompt into the one that plain Claude Code would have sent
         self.hook_tokens = 0
         self.tasks = Tasks()
+        self.edited: set[str] = set()
+        self.last_plan_turn = 0
+        self._rereads = 0  # of pruned text, less those of text that was still in view
         self._by_file_name: dict[str, str] = {}
         self._calls: dict[str, Block] = {}
         self._unaided: list[tuple[int, int, int]] = []
@@ -63,21 +67,27 @@ class References:
         read = self.tip[0] >= 0 and prompt.extends(*self.tip)
         return prompt.blocks[-1].upto - (prompt.blocks[self.tip[0]].upto if read else 0)
 
-    def follow(self, prompt: Prompt) -> References:
+    def follow(self, prompt: Prompt, pruned: Container[str]) -> References:
         """This index brought up to date, or a new one if the history was rewound or edited."""
         if not prompt.extends(*self.tip):
-            return References().follow(prompt)
+            return References().follow(prompt, pruned)
         known = len(self._unaided)
         for index in range(self.tip[0] + 1, len(prompt.blocks)):
             block = prompt.blocks[index]
             if block.kind == "tool_result":
-                self._read_result(index, block)
+                self._read_result(index, block, pruned)
             elif block.role == "assistant" and (block.text or block.ref):
                 self._read_reply(index, block)
         if len(self._unaided) > known:
             self.unaided = Edits(self._unaided)
         self.tip = prompt.last, prompt.blocks[-1].chain
         return self
+
+    def take_surplus_rereads(self) -> int:
+        """The model also reads files again that it can still see, so only the excess is put down to pruning."""
+        surplus = max(0, self._rereads)
+        self._rereads -= surplus
+        return surplus
 
     def holder_of(self, path: str, line: str) -> str:
         return next((copy.ref for copy in reversed(self.copies.get(path, ())) if line in copy.text), "")
@@ -98,7 +108,10 @@ class References:
         if block.kind == "tool_use":
             self._calls[block.ref] = block
             self.tasks.note(block)
-            if block.tool in WRITING_TOOLS:
+            if block.tool == "ExitPlanMode":
+                self.last_plan_turn = block.turn
+            elif block.tool in WRITING_TOOLS:
+                self.edited.add(block.path)
                 self._hold(block, block, said)
             elif block.tool.startswith(OWN_TOOL_PREFIX):
                 self._unaided.append((index, block.tokens, 0))
@@ -109,13 +122,18 @@ class References:
             self.copies.setdefault(call.path, []).append(block)
             self._by_file_name[_file_name(call.path)] = block.ref
 
-    def _read_result(self, index: int, block: Block) -> None:
+    def _read_result(self, index: int, block: Block, pruned: Container[str]) -> None:
         call = self._calls.pop(block.ref, None)
         if not call:
             return
         if call.tool == "Read" and len(block.text) < 1000 and _UNCHANGED.search(block.text):
             self._rely_on_earlier_reads(call)
             return
+        earlier = self.copies.get(call.path, ()) if call.tool == "Read" else ()
+        if same := [copy.ref in pruned for copy in earlier if copy.text == block.text]:
+            self._rereads += 1 if all(same) else -1
+            if all(same):  # a refetch by other means, which plain Claude Code would not have needed
+                self._unaided.append((index, block.tokens, 0))
         self._hold(call, block, words(block.text))
         if "<system-reminder>" in block.text:
             self.reminders.update(dict.fromkeys(REMINDER.findall(block.text), block.ref))

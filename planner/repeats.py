@@ -40,7 +40,8 @@ class Lines:
 
 @dataclass(slots=True)
 class Source:
-    use: str  # empty for a call's input, which is never stubbed
+    use: str
+    is_result: bool  # a call's input is never stubbed
     sha: str
     label: str
     lines: list[str | None]  # None where the text is itself a reference
@@ -61,7 +62,7 @@ class Repeats:
         place = f" ({call.path})" if call.path else ""
         label = f"{call.tool} {'result' if is_result else 'input'} {call.ref}{place}"
         base = len(self._sources) << _LINE_BITS
-        self._sources.append(Source(call.ref if is_result else "", sha, label, lines, text.first))
+        self._sources.append(Source(call.ref, is_result, sha, label, lines, text.first))
         windows = _windows(lines) if references else text.windows
         self._starts.update(zip(windows, range(base, base + len(windows)), strict=True))
 
@@ -72,7 +73,7 @@ class Repeats:
         references: list[Reference] = []
         for at, known in matches:
             source, index = self._sources[known >> _LINE_BITS], known % (1 << _LINE_BITS)
-            if at < done or source.use in pruned:
+            if at < done or (source.is_result and source.use in pruned):
                 continue
             length, most = 0, min(len(lines) - at, len(source.lines) - index)
             while length < most and lines[at + length] == source.lines[index + length]:

@@ -39,7 +39,7 @@ class Shrinker:
             if protection.chosen_by_user(call) == EXCLUDED:
                 continue
             if use.tool == "Write" and (written := call.text.partition(_WRITTEN)[2]):
-                self._repeats.add(Lines(call, written), sha(written), [], is_result=False)
+                self._repeats.add(Lines(call, written), sha(call.text), [], is_result=False)
             if result.parts == ("text",) and shrinkers.LEAST_SAVING < len(result.text) <= shrinkers.LONGEST_TEXT:
                 is_open = use.result >= fresh and use.id not in frozen.shrunk and _may_shrink(prompt, use, protection)
                 if use.id not in frozen.pruned and (decision := self._take_in(prompt, use, frozen, enabled * is_open)):

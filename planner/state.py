@@ -9,6 +9,7 @@ from cachelane.core.cache import Entry, Layout, Lookup, PromptCache
 from cachelane.core.models import Model
 from cachelane.core.prompt import Prompt
 from cachelane.core.usage import Usage
+from cachelane.planner.counting import reading_for
 from cachelane.planner.frozen import NOTHING_FROZEN, Effect, Frozen, effect_of
 from cachelane.planner.habits import NOTHING
 from cachelane.planner.lessons import Lessons
@@ -102,6 +103,10 @@ class Plan:
     last: int  # the last block to send; a ping may stop short
     batch: Batch | None = None
     reasons: list[str] = field(default_factory=list)
+    reading: str = field(init=False)  # how `keep` is counted; another reply may teach otherwise while this is in flight
+
+    def __post_init__(self) -> None:
+        self.reading = reading_for(self.conversation.lessons)
 
     @property
     def prompt(self) -> Prompt:

@@ -12,6 +12,7 @@ from cachelane.core import VERSION, files, paths
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Mapping
     from typing import Any
 
     from cachelane.core.config import Config
@@ -39,6 +40,13 @@ def port_conflict(config: Config) -> str:
         f"Another program is listening on {config.base_url}, where CacheLane should be, and would receive your API "
         "key. Stop that program, or move CacheLane with `cachelane config set proxy.port PORT`."
     )
+
+
+def is_diverted(env: Mapping[str, str], config: Config) -> bool:
+    """Claude Code sends even a loopback request to an outbound proxy, key and all, unless NO_PROXY lists it."""
+    host, bypassed = config["proxy.host"], (env.get("no_proxy") or env.get("NO_PROXY") or "").replace(",", " ").split()
+    has_proxy = any(env.get(name) for name in ("https_proxy", "HTTPS_PROXY", "http_proxy", "HTTP_PROXY"))
+    return has_proxy and not {"*", host, f"{host}:{config['proxy.port']}"} & set(bypassed)
 
 
 def _release(version: object) -> list[int]:

@@ -124,7 +124,10 @@ class Daemon:
         await self._service.tidy()
         await self._follow_address()
         now = time.monotonic()
-        self._present = {session: seen for session, seen in self._present.items() if seen.until > now}
+        for session in [session for session, seen in self._present.items() if seen.until <= now]:
+            if self._present.pop(session).windowed:  # its window was killed, so no session-end hook will run
+                for lane in self._service.traffic.lanes.of_session(session):
+                    lane.thread.may_ping, lane.login = False, None
         if self._present or self._server.is_answering:
             self._needed_at = now
         elif self._detached and now - self._needed_at > GRACE_SECONDS:
@@ -172,9 +175,13 @@ class Daemon:
             exchange.refuse(400, "no such control request")
 
     def _hello(self, port: int, challenge: str, installing: bool = False) -> dict[str, Any]:
-        if installing and self._lock is None and not self._server.draining:
-            self._claim()  # a purge deleted the token that would show a new install that this daemon is ours
+        # Without the token file nobody can tell that this daemon is ours. After a purge, only an install wants it back.
+        if not self._server.draining and (installing or self._lock) and not os.path.exists(paths.own(paths.TOKEN)):
+            self._release()
+            self._claim()
             self._announce()
+            if self._detached:
+                configs.keep_as_last_good(self._service.saved)
         return {"proof": client.proof(self._token, challenge, port), "version": VERSION, "detached": self._detached}
 
     async def on_status(self) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from cachelane.proxy.traffic import Traffic
 from cachelane.proxy.upstream import Upstream, UpstreamError
 
 TIMEOUT_SECONDS, RETRY_SECONDS = 15, 2
-_NO_ANSWER = 0
+_UNREACHABLE, _TIMED_OUT = 0, 1
 
 
 def take_due(traffic: Traffic) -> list[Lane]:
@@ -33,8 +33,10 @@ async def _send(upstream: Upstream, login: Login, outgoing: wire.Outgoing) -> tu
             upstream.open(login.upstream, b"POST", login.target, *outgoing) as response,
         ):
             return response.status, await read_whole(response)
-    except (UpstreamError, TimeoutError):
-        return _NO_ANSWER, Reply()
+    except UpstreamError:
+        return _UNREACHABLE, Reply()
+    except TimeoutError:
+        return _TIMED_OUT, Reply()
 
 
 async def ping(traffic: Traffic, upstream: Upstream, lane: Lane) -> None:
@@ -46,11 +48,15 @@ async def ping(traffic: Traffic, upstream: Upstream, lane: Lane) -> None:
         paused = thread.plan
         if planned := keepalive.decide(traffic.planner, thread, clock.now()):
             outgoing = wire.outgoing(request, login.headers, planned.plan, ping=True)
-            status, reply = await _send(upstream, login, outgoing)
-            if status in (_NO_ANSWER, 408, 429) or status >= 500:
+            for is_retry in False, True:
+                status, reply = await _send(upstream, login, outgoing)
+                if status == _TIMED_OUT:
+                    traffic.record(outcome.ping_timed_out(thread, planned.plan))
+                if is_retry or not (status in (_UNREACHABLE, _TIMED_OUT, 408, 429) or status >= 500):
+                    break
                 await asyncio.sleep(RETRY_SECONDS)
-                if thread.plan is paused and thread.may_ping and clock.now() < planned.deadline:
-                    status, reply = await _send(upstream, login, outgoing)
+                if thread.plan is not paused or not keepalive.may_retry(thread, planned, clock.now()):
+                    break
             if status == 200 and reply.usage:
                 traffic.record(outcome.pinged(thread, planned.plan, reply.usage))
             elif thread.plan is paused:

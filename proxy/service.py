@@ -35,9 +35,9 @@ class Service:
         self.storage, self.upstream = Storage(), Upstream()
         self.config_problem = config.problem
         self.relay_only_until = 0.0
-        self._saved, self._stamps = config.changed(overrides), self._file_stamps()
-        self._relaying = self._saved.changed({"proxy.relay_only": True})
-        self.planner = Planner(self._saved)
+        self.saved, self._stamps = config.changed(overrides), self._file_stamps()
+        self._relaying = self.saved.changed({"proxy.relay_only": True})
+        self.planner = Planner(self.saved)
         self._trimmed_at = clock.now() - TRIM_SECONDS + 30
 
     async def start(self) -> None:
@@ -64,14 +64,14 @@ class Service:
             self.traffic.models = load_usable_models()
             try:
                 config = configs.load()
-                self._saved, self.config_problem = config.changed(self.overrides) if stamps[0] else self._saved, ""
-                self._relaying = self._saved.changed({"proxy.relay_only": True})
+                self.saved, self.config_problem = config.changed(self.overrides) if stamps[0] else self.saved, ""
+                self._relaying = self.saved.changed({"proxy.relay_only": True})
                 if stamps[0]:
                     configs.keep_as_last_good(config)
             except (CacheLaneError, OSError) as error:
                 self.config_problem = str(error)
                 log.error("%s", error)
-        self.planner.config = self._relaying if self.clock.now() < self.relay_only_until else self._saved
+        self.planner.config = self._relaying if self.clock.now() < self.relay_only_until else self.saved
 
     async def relay(self, exchange: Exchange) -> None:
         self.refresh()

@@ -57,11 +57,13 @@ def _trust() -> ssl.SSLContext:
 
 def _outbound_proxy(url: httpx.URL) -> httpx.Proxy | None:
     proxies = urllib.request.getproxies_environment()
-    address = proxies.get(url.scheme) or proxies.get("all")
+    address = proxies.get(url.scheme)
     authority = f"{url.host}:{url.port or (443 if url.scheme == 'https' else 80)}"
     if not address or urllib.request.proxy_bypass_environment(authority, proxies):  # type: ignore[attr-defined]
         return None
     address = address if "://" in address else f"http://{address}"
+    if not address.startswith(("http:", "https:")):
+        raise UpstreamError(f"{url.scheme.upper()}_PROXY must name an HTTP proxy")
     return httpx.Proxy(address, ssl_context=_trust() if address.startswith("https:") else None)
 
 
@@ -107,7 +109,7 @@ class Upstream:
 
     def prepare(self, base: str) -> None:
         """Loads the certificates now, and not during the first request. Any fault shows again when it is sent."""
-        with suppress(ValueError, ImportError, httpx.InvalidURL, OSError):
+        with suppress(UpstreamError, httpx.InvalidURL, OSError):
             self._pool(httpx.URL(base))
 
     @asynccontextmanager

@@ -71,7 +71,7 @@ def _with_beta(headers: Headers, beta: bytes) -> Headers:
 
 
 def _clearing(plan: Plan) -> dict[str, object]:
-    keep = counting.keep(plan.effect, plan.prompt, plan.last, plan.conversation.lessons)
+    keep = counting.keep(plan.effect, plan.prompt, plan.last, plan.reading)
     return {
         "type": "clear_tool_uses_20250919",
         "trigger": {"type": "input_tokens", "value": 1},  # always: `keep` alone sets the frontier

@@ -52,7 +52,7 @@ class Clairvoyant:
 
     def send(self, request: Request) -> float:
         spent = 0.0 if request.prompt.extends(*self._references.tip) else self.finish()
-        self._references, self._last = self._references.follow(request.prompt), request
+        self._references, self._last = self._references.follow(request.prompt, ()), request
         self._steps.append((request.prompt.turn, request.prompt.tokens(request.prompt.last), request.at))
         return spent
 

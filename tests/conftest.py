@@ -25,6 +25,7 @@ def home(tmp_path, monkeypatch):
     for name in "HOME", "USERPROFILE", "LOCALAPPDATA":
         monkeypatch.setenv(name, str(folder))
     monkeypatch.setenv("HTTPS_PROXY", "http://127.0.0.1:9")
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.chdir(folder / "project")
     assert paths.home().startswith(str(folder))
     yield folder

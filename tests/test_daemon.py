@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import socket
 import sqlite3
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from cachelane.core import config as configs
 from cachelane.core import paths
 from cachelane.proxy import client
 from cachelane.proxy.client import ABSENT, FOREIGN, OURS, Daemon
@@ -188,3 +190,9 @@ def test_the_windows_lock_branch(monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "platform", "win32")
     (path := tmp_path / "lock").touch()
     assert [files.is_free(str(path)) for _ in range(2)] == [False, True]
+
+
+@posix_only
+def test_it_is_still_known_after_its_folder_is_deleted(daemon, config, mock):
+    shutil.rmtree(paths.home())
+    assert Daemon(config).ask()[0] == OURS and configs.load().upstream == mock.url

@@ -319,3 +319,28 @@ def test_doctor_warns_of_an_old_client_tool_search_and_a_cache_that_is_never_rea
     cli("stats")
     statuses = {check["name"]: check["status"] for check in cli_json("doctor", status=1)["checks"]}
     assert (statuses["claude code"], statuses["registration"], statuses["cache reads"]) == ("warn", "warn", "fail")
+
+
+def test_one_profiles_traffic_never_goes_to_anothers_gateway(files, home):
+    gateway, work = {"ANTHROPIC_BASE_URL": "https://gateway.example"}, {"CLAUDE_CONFIG_DIR": str(home / "work")}
+    cli("install")
+    assert "CACHELANE_HOME" in cli("install", status=1, env=gateway | work)
+    cli("install", "--hooks-only", env=gateway | work)
+    assert configs.load().upstream == "https://api.anthropic.com" and configs.load()["features.auto_proxy"]
+    cli("uninstall")
+    cli("install", env=gateway | work)
+    assert "CACHELANE_HOME" in cli("install", status=1)
+
+
+@pytest.mark.parametrize("flags", [[], ["--hooks-only"]])
+def test_a_new_install_inherits_nothing_from_one_that_was_removed(files, flags):
+    cli("install", *flags, env={"ANTHROPIC_BASE_URL": "https://gateway.example"})
+    cli("uninstall")
+    cli("install")
+    assert configs.load().upstream == "https://api.anthropic.com" and configs.load()["features.auto_proxy"]
+
+
+def test_a_proxy_in_front_is_remembered_so_that_an_upgrade_makes_no_loop(files):
+    for flags in ["--keep-base-url"], []:
+        cli("install", *flags, env={"ANTHROPIC_BASE_URL": "http://127.0.0.1:1"})
+    assert configs.load().upstream == "https://api.anthropic.com" and "ANTHROPIC_BASE_URL" not in env()

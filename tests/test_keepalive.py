@@ -147,7 +147,7 @@ def test_a_ping_that_times_out_is_retried_in_time(rig, mock, monkeypatch):
     rig.chat(20)
     mock.script.append(lambda handler: handler.connection.recv(1))
     rig.wait(280)
-    assert len(mock.pings) == 2 and totals()["keepalive_counts"] == {"pings": 1, "misses": 0}
+    assert len(mock.pings) == 2 and totals()["keepalive_counts"] == {"pings": 2, "misses": 0}
 
 
 def test_no_ping_follows_one_that_missed(rig, mock):

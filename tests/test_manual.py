@@ -50,7 +50,7 @@ def test_every_command_runs(page, daemon, config):
 def test_the_install_script_gives_a_working_command_outside_the_checkout(home):
     set_config({"proxy.port": free_port()})
     reaches_packages = {name: value for name, value in STARTING_ENV.items() if "PROXY" in name.upper()}
-    env = {name: value for name, value in os.environ.items() if name != "HTTPS_PROXY"} | reaches_packages
+    env = {name: value for name, value in os.environ.items() if "PROXY" not in name} | reaches_packages
     env.setdefault("PIP_CONFIG_FILE", os.path.join(STARTING_ENV["HOME"], ".config", "pip", "pip.conf"))
     subprocess.run([sys.executable, ROOT / "scripts" / "install"], env=env, check=True)
     for arguments in ["doctor"], ["demo"], ["report", "--no-open"], ["uninstall", "--purge"]:

@@ -10,7 +10,7 @@ from cachelane.core import EXPAND_TOOL, paths
 from cachelane.core import config as configs
 from cachelane.demo.api import CLEARED, Api, Refusal, blocks_of, clear_tool_uses
 from cachelane.demo.session import Chat
-from cachelane.planner import pruning
+from cachelane.planner import counting, pruning
 from tests.helpers import (
     OLDER,
     PLAN_LOGIN,
@@ -363,3 +363,53 @@ def test_history_is_never_rewritten_on_checking_models_and_changes_only_by_decis
                 assert CLEARED not in json.dumps(now[-1]) and not stood_down()
                 seen, decided = now, totals()["pruned_blocks"]
             assert totals()["fallbacks"] == 0
+
+
+def test_a_rewind_to_a_prompt_never_sends_keep_0_or_claims_a_cold_baseline(rig):
+    chat = rig.chat(6)
+    rig.come_back(chat, after=1)
+    rewound = chat.messages[:]
+    rig.work(chat, 8)
+    rig.come_back(chat)
+    rig.work(chat, 5)
+    chat.messages[:] = [*rewound[:-1], {"role": "user", "content": [{"type": "text", "text": "Otherwise."}]}]
+    assert clearing(rig.send(chat).json)["keep"]["value"] == 1
+    assert cli_json("explain")["saved_usd"] < 0
+
+
+@both_kinds
+@pytest.mark.parametrize(("tool", "path"), [("Read", "/p/AGENTS.md"), ("Write", "/h/.claude/plans/p.md")])
+def test_a_file_that_the_model_follows_is_kept(rig, model, tool, path):
+    chat, special = with_special(rig, model, tool, Chat().text(99), file_path=path)
+    assert pruned(sent := rig.come_back(chat)) and special not in pruned(sent)
+
+
+def test_reading_a_pruned_file_again_is_a_refetch_and_earns_no_credit(rig):
+    text = Chat(seed=3).text(900)
+    chat, _ = with_special(rig, NEWER, "Read", text, file_path="/p/again.py")
+    rig.come_back(chat)
+    chat.answer(chat.call("Read", file_path="/p/again.py"), text)
+    rig.send(chat)
+    assert cli_json("explain")["saved_usd"] < 0 and rig.service.planner.habits.refetches == 1
+
+
+def test_no_saving_is_claimed_beyond_the_size_at_which_the_client_would_compact(rig):
+    chat = rig.chat(model="claude-sonnet-4-5")
+    for _ in range(5):
+        rig.work(chat, 5, lines=1000)
+        rig.come_back(chat)
+    turn = cli_json("explain")
+    assert turn["pruned_tokens"] > 250_000 and turn["saved_usd"] + turn["paid_usd"] == pytest.approx(
+        167_000 * 3.75e-6, rel=0.01
+    )
+
+
+def test_a_reply_planned_before_a_lesson_does_not_undo_it(rig, mock):
+    mock.api = CountsEveryUse(mock.clock.now)
+    chat = rig.chat(8)
+    rig.come_back(chat)
+    chat.answer(chat.call("Agent"), "report")
+    sent = rig.send(chat)
+    plan = rig.service.traffic.lanes.held["demo", "", 0].thread.plan
+    counting.check(plan.effect, plan.prompt, plan.reading, len(pruned(sent)), plan.conversation.lessons)
+    assert counting.reading_for(plan.conversation.lessons) == counting.EVERY_USE

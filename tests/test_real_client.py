@@ -16,6 +16,7 @@ from tests.claude_code import KEY, ClaudeCode, isolated, thinking, tool
 from tests.helpers import (
     DONE,
     OLDER,
+    Mock,
     cli,
     cli_json,
     free_port,
@@ -196,3 +197,16 @@ def test_the_sdk_gets_cache_reads_without_markers(daemon, config):
     assert second.usage.cache_read_input_tokens == first.usage.cache_creation_input_tokens > 4000
     wait_until(lambda: cli_json("stats")["events"]["cache_injected"] == 2)
     assert cli_json("stats")["savings_ratio"] > 0.3
+
+
+@isolated
+def test_an_outbound_proxy_never_gets_the_request_meant_for_us(claude):
+    with Mock() as company:
+        claude.env |= {"HTTPS_PROXY": company.url, "NO_PROXY": "example.org"}
+        cli("install")
+        assert "outbound proxy" in json.dumps(claude.run("Before"))
+        cli("install", env={name: claude.env[name] for name in ("HTTPS_PROXY", "NO_PROXY")})
+        daemon_link().ask("stop")
+        assert claude.run("After")["result"] == "done" and cli_json("stats")["proxied_requests"] == 1
+    assert not [request for request in company.requests if KEY in str(request.headers)]
+    assert json.loads(claude.settings.read_text())["env"]["NO_PROXY"] == "example.org,127.0.0.1"

@@ -195,3 +195,17 @@ def test_the_hook_replaces_only_the_output_and_obeys_the_switches():
         set_config({key: off})
         assert hook(NOISY) == ""
         set_config({key: not off})
+
+
+def test_a_reference_gives_way_when_the_client_clears_its_target(rig):
+    chat = rig.chat(model=OLDER)
+    run(rig, chat, FILE)
+    referrer, text = run(rig, chat, FILE)
+    chat.messages[2]["content"][0]["content"] = "[Old tool result content cleared]"
+    assert text != FILE == results(rig.send(chat).json)[referrer]
+
+
+def test_a_file_that_the_model_wrote_is_not_sent_again_when_it_is_read(rig):
+    chat = rig.chat(model=OLDER)
+    write, _ = run(rig, chat, "Written.", "Write", file_path="/p/a.py", content=FILE)
+    assert f"of Write input {write}" in run(rig, chat, numbered(FILE), "Read", file_path="/p/a.py")[1]

@@ -16,8 +16,7 @@ from tests.helpers import CACHELANE, Mock, cli, free_port, post, set_config
 
 
 @pytest.fixture(autouse=True)
-def fresh_trust(monkeypatch):
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+def fresh_trust():
     upstream._trust.cache_clear()
     yield
     upstream._trust.cache_clear()
@@ -119,3 +118,9 @@ def test_chains_behind_another_proxy(home, mock, config, daemon):
         assert post(port, None, method="GET", path="/v1/models").status == 200
     assert len(mock.requests) == 1 and configs.load().upstream == mock.url
     assert 'ANTHROPIC_BASE_URL":' not in Path(paths.claude("settings.json")).read_text()
+
+
+def test_a_socks_proxy_is_named_as_the_cause(rig, monkeypatch):
+    monkeypatch.setenv("HTTPS_PROXY", "socks5://127.0.0.1:9")
+    set_config(configs.upstream_settings("https://gateway.example"))
+    assert b"HTTPS_PROXY must name an HTTP proxy" in rig.post(None, method="GET", path="/").body
