@@ -17,7 +17,7 @@ PROTECTED_TOOLS = (
     *("Skill", "SlashCommand", "Task", "TaskOutput", "ToolSearch", "Workflow"),
 )
 _USER_SPOKE = "the user said:"
-_INSTRUCTION_FILE = re.compile(r"\b(?:CLAUDE|CLAUDE\.local|AGENTS|SKILL)\.md$")
+_INSTRUCTION_FILE = re.compile(r"\b(?:CLAUDE|CLAUDE\.local|AGENTS)\.md$|\.claude[/\\].*SKILL\.md$")
 _PLAN_FILE = re.compile(r"\.claude[/\\]plans[/\\]")
 _PROSE = ".md", ".txt", ".html", ".rst"
 EXPANDED_PATIENCE = 5  # an expanded result must be idle this many times longer than others

@@ -146,9 +146,8 @@ class Daemon:
             self._unusable.add(address)
             log.error("cannot listen on %s", self._service.config.base_url)
 
-    def _heard_from(self, session: str, *, windowed: bool | None = None) -> None:
-        if windowed is None:
-            windowed = session in self._present and self._present[session].windowed
+    def _heard_from(self, session: str, *, windowed: bool = False) -> None:
+        windowed |= session in self._present and self._present[session].windowed
         self._present[session] = Presence(
             time.monotonic() + (WINDOW_SECONDS if windowed else SESSION_SECONDS), windowed
         )
@@ -201,7 +200,7 @@ class Daemon:
         }
 
     async def on_session(self, session: str, *, cold: bool = False, delegating: bool = False) -> None:
-        self._heard_from(session, windowed=False)
+        self._heard_from(session)
         if not cold and not delegating:
             return
         thread = self._service.traffic.lanes.lane(session, "", self._service.clock.now()).thread
