@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import sys
@@ -15,6 +16,7 @@ BENCHMARKS = {
     "shrinkers": shrinkers.on_command_output,
 }
 
+gc.disable()  # its pauses in this process would pass for the proxy's
 for name in sys.argv[1:] or BENCHMARKS:
     with tempfile.TemporaryDirectory() as home:
         path = os.environ["PATH"]

@@ -82,6 +82,10 @@ def _print(result: dict[str, Any], report: dict[str, Any]) -> None:
         terminal.say(*[f"   {advice['trade_off']}"] * bool(advice["trade_off"]))
     if result["replay"]:
         terminal.say("", result["replay"]["verdict"], MODELLED)
+    if proxied := result["already_proxied_requests"]:
+        terminal.say(
+            f"Not replayed: {words.counted(proxied, 'request')} that went through CacheLane. See `cachelane stats`."
+        )
     if result["unpriced_requests"]:
         terminal.say(f"Requests left out of the dollar figures, for want of a price: {result['unpriced_requests']:,}")
 

@@ -34,7 +34,7 @@ def print_summary(summary: dict[str, Any]) -> None:
         elsewhere = (
             "" if summary["scope"] == "all" else " for this project; `cachelane stats --scope all` covers every one"
         )
-        terminal.say(f"Nothing is recorded yet{elsewhere}.")
+        terminal.say(f"Nothing is recorded {'in that time' if summary['since'] else 'yet'}{elsewhere}.")
         return
     terminal.say(
         {"session": f"Session {summary['session_id']}", "workspace": summary["workspace"]}.get(
@@ -105,7 +105,7 @@ def show_turn(options: Namespace) -> None:
         terminal.show_json(turn)
         return
     terminal.say(
-        f"Turn {turn['turn']} of {turn['turns']} in session {turn['session_id']}, "
+        f"Turn {turn['turn']} of {turn['turns']} in the main thread of {turn['session_id']}, "
         f"{words.moment(turn['at'])}, {turn['model']}"
     )
     terminal.say(f"Paid {words.dollars(turn['paid_usd'])}, saved {words.dollars(turn['saved_usd'])}.")

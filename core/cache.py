@@ -6,16 +6,17 @@ its path. A 1-hour marker disregards 5-minute entries before it.
 
 from __future__ import annotations
 
-from bisect import bisect_right
+from bisect import bisect_right, insort
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR, Prompt, link
 from cachelane.core.usage import Usage
 
 LOOKBACK, MAX_MARKERS = 20, 4
 NOWHERE = -(1 << 30)  # an index before every block
-_OLDEST_KEPT, _NEWEST_KEPT = 1, 3  # besides the marked ones; the rest are too far from any marker to matter
+# Besides the marked entries, only these few are checked on every request. The rest matter only after a rewind.
+_OLDEST_KEPT, _NEWEST_KEPT, _MOST_PASSED = 1, 2, 200
 
 
 class Edits:
@@ -90,15 +91,30 @@ def look_up(prompt: Prompt, live: list[Entry], markers: dict[int, int]) -> Looku
 
 
 class PromptCache:
-    def __init__(self, entries: Iterable[Entry] = ()) -> None:
+    def __init__(self, entries: Iterable[Entry] = (), passed: Iterable[Entry] = (), read_at: float = 0) -> None:
         self.entries = sorted(entries)
+        self._passed, self._read_at = list(passed), read_at  # earlier turns' entries, all renewed by the last read
+
+    def state(self) -> list[Any]:
+        return [self.entries, self._passed[:], self._read_at]
+
+    @staticmethod
+    def of(state: list[Any]) -> PromptCache:
+        return PromptCache(map(Entry._make, state[0]), map(Entry._make, state[1]), state[2])
 
     def live(self, layout: Layout, now: float) -> list[Entry]:
         """The unexpired entries that hold a prefix of `layout`, shortest first."""
         first, last = -len(layout.prompt.head), layout.prompt.last
-        return [
-            e for e in self.entries if e.expires > now and first <= e.block <= last and layout.key(e.block) == e.key
-        ]
+
+        def holds(entry: Entry) -> bool:
+            return entry.expires > now and first <= entry.block <= last and layout.key(entry.block) == entry.key
+
+        live = list(filter(holds, self.entries))
+        if self._passed and (not live or live[-1].block < self._passed[-1].block):
+            renewed = (entry._replace(expires=self._read_at + entry.ttl) for entry in reversed(self._passed))
+            if (deepest := next(filter(holds, renewed), None)) and deepest.key not in [entry.key for entry in live]:
+                live = sorted([*live, deepest])
+        return live
 
     def record(self, layout: Layout, live: list[Entry], markers: dict[int, int], lookup: Lookup, now: float) -> None:
         """Apply a request that started at `now`. Of the entries off its path, the newest few are kept."""
@@ -113,9 +129,15 @@ class PromptCache:
                 entries.append(entry)
         entries += [Entry(i, layout.key(i), ttl, now + ttl) for i, ttl in markers.items() if i > lookup.hit]
         entries.sort()
+        passed, self._read_at = self._passed, now
+        while passed and passed[-1].block >= lookup.hit:
+            passed.pop()
         spare = [entry for entry in entries if entry.block >= 0 and entry.block not in markers]
         for entry in spare[_OLDEST_KEPT:-_NEWEST_KEPT]:
             entries.remove(entry)
+            if entry.block < lookup.hit:
+                insort(passed, entry)
+        del passed[:-_MOST_PASSED]
         if others:
             entries = sorted(entries + sorted(others, key=lambda entry: entry.expires)[-MAX_MARKERS:])
         self.entries = entries

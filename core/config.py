@@ -32,7 +32,10 @@ def _text(description: str, pattern: str) -> Rule:
 
 
 _SWITCH: Rule = "true or false", lambda value: isinstance(value, bool)
-_GLOBS: Rule = "a list of globs", lambda value: isinstance(value, list) and all(g and isinstance(g, str) for g in value)
+_GLOBS: Rule = (
+    'a JSON list of globs, such as ["*.sql"]',
+    lambda value: isinstance(value, list) and all(g and isinstance(g, str) for g in value),
+)
 
 SETTINGS: dict[str, tuple[Any, Rule]] = {
     "pruner.enabled": (True, _SWITCH),
@@ -102,6 +105,10 @@ class Config:
         return f"{'https' if secure else 'http'}://{authority}/{prefix.strip('/')}".rstrip("/")
 
     @property
+    def route(self) -> dict[str, Any]:
+        return {key: self[key] for key in (*UPSTREAM_KEYS, "proxy.port")}
+
+    @property
     def shrinkers(self) -> list[str]:
         enabled = self["compression.enabled"] and not self["proxy.relay_only"]
         return [name for name in SHRINKERS if enabled and self[f"compression.{name}"]]
@@ -151,8 +158,10 @@ def load() -> Config:
     """The file's settings. A deleted file resets all but the upstream, so gateway traffic is never rerouted."""
     if config := _read(paths.CONFIG):
         return config
-    last = _read(paths.LAST_GOOD_CONFIG)
-    return Config().changed({key: last[key] for key in (*UPSTREAM_KEYS, "proxy.port")}) if last else Config()
+    if last := _read(paths.LAST_GOOD_CONFIG):
+        return Config().changed(last.route)
+    record = paths.claude(*paths.INSTALL_RECORD)
+    return Config().changed(files.parse_object(files.read_bytes(record) or b"{}", record).get("route", {}))
 
 
 def load_or_last_good() -> Config:

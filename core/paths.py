@@ -5,6 +5,7 @@ import os
 CONFIG = "config.json"
 LAST_GOOD_CONFIG = "config.last-good.json"
 MODELS = "models.yaml"
+INSTALL_RECORD = "hooks", "cachelane.json"  # in Claude Code's folder
 DATABASE = "cachelane.db"
 LOG = "cachelane.log"
 TOKEN = "token"

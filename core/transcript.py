@@ -14,6 +14,7 @@ from cachelane.core.usage import Usage, read_usage
 
 SUFFIXES = ".jsonl", ".jsonl.xz"
 LONGEST_LINE = 128 << 20  # no request can be larger
+_IS_SUBSCRIPTION = {"login": True, "key": False, "token": False}
 _COUNTS = "input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"
 _IGNORED = {
     *("agent-name", "ai-title", "api-request-blob", "atis-latch", "attachment", "call-started", "cost-state"),
@@ -128,7 +129,7 @@ class Reader:
             loaded = [tool for tool in record["shape"].get("tools") or [] if not tool.get("defer_loading")]
             self.tools[str(record["shapeHash"])] = {str(tool["name"]): len(json.dumps(tool)) for tool in loaded}
         elif kind == "api-request-route":
-            self.subscription = record.get("credential") in ("subscription", "oauth", "claudeai")
+            self.subscription = _IS_SUBSCRIPTION.get(record.get("credential", ""))
         elif kind not in _IGNORED:
             self.unknown += 1
         return None

@@ -100,8 +100,16 @@ def _run(event: str, watchdog: _Watchdog) -> None:
     _record(payload, with_transcript=event in ("post-turn", "session-end"))
 
 
+def _was_purged() -> bool:
+    """An open window can go on firing its hooks after an uninstall. They must not bring CacheLane's folder back."""
+    if os.path.exists(paths.own(paths.CONFIG)):
+        return False
+    return b"cachelane.cli hook" not in (files.read_bytes(paths.claude("settings.json")) or b"")
+
+
 def main(arguments: list[str]) -> NoReturn:
     try:
-        _run(arguments[0], _Watchdog(INPUT_SECONDS))
+        if "--installed" not in arguments or not _was_purged():
+            _run(arguments[0], _Watchdog(INPUT_SECONDS))
     finally:
         os._exit(0)

@@ -161,7 +161,9 @@ def _cache_reads(_: Config) -> Finding:
     return OK, detail if reads else "no turns yet", ""
 
 
-def _mechanisms(_: Config) -> Finding:
+def _mechanisms(config: Config) -> Finding:
+    if config["proxy.relay_only"]:
+        return WARN, "the proxy only relays", "Run `cachelane enable`."
     learned = database.read(recall.lessons).items()
     down = [
         f"{name} on {key}: {why}"

@@ -26,7 +26,6 @@ HOOKS = {
     "SessionEnd": "session-end",
     "PostToolUse": "post-tool",
 }
-RECORD = "hooks", "cachelane.json"
 ALLOW_RULE = "mcp__cachelane"
 HOOK_TIMEOUT_SECONDS = 15
 _OURS = re.compile(r" -m cachelane\.cli (hook|statusline)\b")
@@ -46,6 +45,7 @@ class Record:
     allow_rule: bool = False
     hooks_only: bool = False
     keep_base_url: bool = False
+    route: dict[str, Any] = field(default_factory=dict)  # the port and upstream, should CacheLane's folder be lost
 
 
 def shell_command(*arguments: str) -> str:
@@ -57,7 +57,7 @@ def shell_command(*arguments: str) -> str:
 def hook_command(name: str) -> str:
     """A missing program never blocks a prompt, and is named once per session."""
     otherwise = f"echo {shlex.quote(json.dumps({'systemMessage': _GONE}))}" if name == "session-start" else "true"
-    return f"{shell_command('hook', name)} || {otherwise}"
+    return f"{shell_command('hook', name, '--installed')} || {otherwise}"
 
 
 def is_ours(entry: object) -> bool:

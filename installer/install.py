@@ -24,7 +24,7 @@ def settings_path() -> str:
 
 
 def record_path() -> str:
-    return paths.claude(*edits.RECORD)
+    return paths.claude(*paths.INSTALL_RECORD)
 
 
 def read_record() -> Record | None:
@@ -95,6 +95,7 @@ def follow_address(config: Config) -> list[str]:
         if edit.settings.section("env", like={}).get(BASE_URL) != record.env[BASE_URL]["ours"]:
             return []
         edit.set_variable(BASE_URL, config.base_url)
+        edit.record.route = config.route
         files.write_json(record_path(), asdict(edit.record))
         edit.settings.save()
     return [f"Claude Code now uses {config.base_url}."]
@@ -124,7 +125,9 @@ def uninstall(*, purge: bool) -> list[str]:
         os.rmdir(os.path.dirname(record_path()))
     if client.Daemon(config).ask("uninstall", {"purge": purge}, timeout=10)[1]:
         notes.append("Open windows keep working: the proxy only relays for them, and ends when they close.")
-    return notes + (_purge() if purge else [f"Your figures and settings stay in {paths.home()}; --purge deletes them."])
+    if not purge and os.path.isdir(paths.home()):
+        notes.append(f"Your figures and settings stay in {paths.home()}; --purge deletes them.")
+    return notes + (_purge() if purge else [])
 
 
 def _purge() -> list[str]:

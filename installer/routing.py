@@ -112,10 +112,11 @@ def plan(edit: Editor, options: Options) -> tuple[Config, list[str]]:
         config, notes = wanted, _route(edit, wanted)
     if not others and (reason or not all(other["routed"] for other in installs.values())):
         config = config.changed({"features.auto_proxy": not reason})
+    record.route = config.route
     adopted = config.upstream if url and not reason else installs.get(folder, {}).get("adopted")
     installs = installs | {folder: {"routed": not reason, "adopted": adopted if adopted == config.upstream else None}}
     return Config(config.stored | {"installs": installs}), notes
 
 
 def _is_installed(folder: str) -> bool:
-    return os.path.exists(os.path.join(folder, *edits.RECORD))
+    return os.path.exists(os.path.join(folder, *paths.INSTALL_RECORD))

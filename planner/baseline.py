@@ -2,20 +2,11 @@
 
 from __future__ import annotations
 
-from cachelane.core.cache import NOWHERE, Entry, Layout, Lookup
+from cachelane.core.cache import NOWHERE, Layout, Lookup
 from cachelane.core.prompt import ONE_HOUR
 from cachelane.core.reply import Reply
 from cachelane.core.usage import Usage
 from cachelane.planner.state import Plan
-
-
-def note_rewind(plan: Plan) -> None:
-    """Each read renews every earlier turn's entry. The model keeps only a few, so the one rewound to is put back."""
-    cache, prompt = plan.conversation.unaided_cache, plan.prompt
-    if cache.entries and (before := prompt.before_newest_turn) is not None:
-        key = Layout(prompt, plan.conversation.references.unaided).key(before)
-        entry = Entry(before, key, prompt.ttl, max(entry.expires for entry in cache.entries))
-        cache.entries = sorted([entry, *(other for other in cache.entries if other.key != key)])
 
 
 def _read(plan: Plan, usage: Usage, total: float, unaided: Layout, lookup: Lookup, our_miss: bool) -> float:

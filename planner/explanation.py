@@ -73,6 +73,8 @@ def describe(planner: Planner, plan: Plan, predicted: dict[str, int]) -> dict[st
         "predicted": predicted,
         "results": Counter(map(state, prompt.uses)),
         "pruned_tokens": int((plan.layout.edits.removed[-1] - plan.effect.shrunk_tokens) * conversation.scale),
-        "shrunk_tokens": conversation.shrunk_tokens,
+        "shrunk_tokens": int(
+            (plan.effect.shrunk_tokens + conversation.references.hook_tokens.total()) * conversation.scale
+        ),
         "top_blocks": [entry(use) for use in heapq.nlargest(TOP_BLOCKS, prompt.uses, key=size)],
     }

@@ -20,6 +20,7 @@ MISSES_TO_STAND_DOWN = 3
 class Lessons:
     stood_down: dict[str, str] = field(default_factory=dict)  # mechanism to reason
     misses: dict[str, int] = field(default_factory=dict)  # in a row
+    editing_has_worked: bool = False  # a request with a changed `keep` has read the cache
 
     def allows(self, mechanism: str) -> bool:
         return mechanism not in self.stood_down
@@ -33,5 +34,7 @@ class Lessons:
             self.misses.pop(mechanism, None)
             return
         self.misses[mechanism] = self.misses.get(mechanism, 0) + 1
-        if self.misses[mechanism] >= MISSES_TO_STAND_DOWN:
+        if mechanism == CONTEXT_EDITING and not self.editing_has_worked:  # undocumented, and each miss is a full write
+            self.stand_down(mechanism, "the first request with a changed `keep` did not read the cache")
+        elif self.misses[mechanism] >= MISSES_TO_STAND_DOWN:
             self.stand_down(mechanism, f"{MISSES_TO_STAND_DOWN} requests in a row did not read the cache as predicted")

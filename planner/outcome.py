@@ -34,7 +34,7 @@ def _explain_rewrite(thread: Thread, plan: Plan, record: Turn) -> None:
     elif before and (found := drift.find(before.prompt, prompt)):
         record.drift_region, record.drift_kind = found
         record.cause = turn.EDITED_HISTORY if found.region.startswith("message") else turn.CHANGED_HEAD
-    elif before and not prompt.extends(before.last, before.prompt.blocks[-1].chain):
+    elif before and not plan.is_warm and not prompt.extends(before.last, before.prompt.blocks[-1].chain):
         record.cause = turn.EDITED_HISTORY
     elif plan.batch and plan.batch.warm:
         record.cause = turn.PRUNE
@@ -136,6 +136,8 @@ def answered(habits: Habits, thread: Thread, plan: Plan, reply: Reply, record: T
     missed, mechanism = _fell_short(plan, usage), _relied_on(plan, pinged)
     if mechanism and not plan.traits.side:
         conversation.lessons.note(mechanism, missed=missed)
+    if mechanism == lessons.CONTEXT_EDITING and not missed and prompt.answers_a_call:
+        conversation.lessons.editing_has_worked |= plan.effect.frozen.rules.clears(prompt, prompt.uses[-1])
     if plan.effect.cleared and reply.whole:
         counting.check(plan.effect, prompt, plan.reading, reply.cleared_uses, conversation.lessons)
     if missed and not record.cause and not plan.traits.side:
@@ -149,16 +151,13 @@ def answered(habits: Habits, thread: Thread, plan: Plan, reply: Reply, record: T
     if reply.calls and all(name.startswith(OWN_TOOL_PREFIX) for name in reply.calls.values()):
         _bill(plan, record, usage, None)
     else:
-        if record.cause == turn.EDITED_HISTORY and not record.drift_kind:
-            baseline.note_rewind(plan)
         _bill(plan, record, usage, baseline.unaided_usage(plan, usage, reply, our_miss=missed and bool(mechanism)))
     record.expands = list(reply.calls.values()).count(EXPAND_TOOL)
     habits.refetches += bool(record.expands) and not plan.traits.sub_agent
     if thread.plan is plan:
         habits.refetches += conversation.references.take_surplus_rereads()
-        shrunk = plan.effect.shrunk_tokens + conversation.references.hook_tokens
-        record.shrunk_tokens = int(scale * max(0, shrunk - conversation.shrunk_tokens))
-        conversation.shrunk_tokens = shrunk
+        by_hook = conversation.references.hook_tokens
+        record.shrunk_tokens = int(scale * (plan.shrunk_tokens + by_hook[prompt.turn]))
         record.warm_until = plan.at + plan.ttl
 
 

@@ -68,13 +68,10 @@ class Planner:
         live, placed = conversation.cache.live(layout, now), prompt.markers
         if traits.movable_markers and conversation.lessons.allows(lessons.MARKERS):
             if not placed and not traits.side:
-                least = (
-                    max(self.config["thresholds.cache_min_tokens"], conversation.model.min_prefix) / conversation.scale
-                )
+                least = max(self.config["thresholds.cache_min_tokens"], conversation.model.min_prefix)
                 # One-off requests never read what they wrote, so they stop being marked once that costs too much.
-                placed = markers.injected(
-                    layout, least, tail=prompt.turn > 0 or conversation.account.affords(conversation.model, 0)
-                )
+                tail = prompt.turn > 0 or conversation.account.affords(conversation.model, 0)
+                placed = markers.injected(layout, least / conversation.scale, tail=tail)
             may_promote = conversation.lessons.allows(lessons.PROMOTION)
             if may_promote and self.config["proxy.cache_ttl"] == "1h":
                 long_until = prompt.last
@@ -132,18 +129,15 @@ class Planner:
 
     def remaining_requests(self, plan: Plan) -> float:
         turn, share = plan.prompt.turn, SUB_AGENT_SHARE if plan.traits.sub_agent else 1
-        return (
-            REMAINING_BASE + REMAINING_PER_TURN * turn
-        ) * share + plan.conversation.references.tasks.promised_requests(turn)
+        promised = plan.conversation.references.tasks.promised_requests(turn)
+        return (REMAINING_BASE + REMAINING_PER_TURN * turn) * share + promised
 
     def _pause_cost(self, plan: Plan) -> float:
-        """What pauses add to a 5-minute token's cost, per request. A sub-agent never waits for the user."""
+        """What pauses add to a 5-minute token's cost, per request."""
+        if plan.traits.sub_agent:  # it never waits for the user
+            return 0
         rates, pings = plan.conversation.model.rates, self.may_ping(plan.conversation, plan.traits)
-        return (
-            0
-            if plan.traits.sub_agent
-            else self.habits.short_tier_cost(rates.read, rates.write_5m - rates.read, pings=pings)
-        )
+        return self.habits.short_tier_cost(rates.read, rates.write_5m - rates.read, pings=pings)
 
     def terms(self, plan: Plan) -> Terms:
         rates, remaining = plan.conversation.model.rates, self.remaining_requests(plan)
@@ -164,7 +158,7 @@ class Planner:
 
     def _again(self, plan: Plan, frozen: Frozen, reason: str, long_until: int = NOWHERE) -> Plan:
         changed = self.lay_out(plan.conversation, plan.prompt, plan.traits, plan.at, frozen, long_until)
-        changed.batch, changed.reasons = plan.batch, [*plan.reasons, reason]
+        changed.batch, changed.shrunk_tokens, changed.reasons = plan.batch, plan.shrunk_tokens, [*plan.reasons, reason]
         return changed
 
     def _within_cap(self, plan: Plan, instead_of: Plan, cap: float, reserve: float = 0, requests: int = 0) -> bool:
@@ -222,15 +216,15 @@ class Planner:
             fresh = max(fresh, conversation.sent[0] + 1)
         before = plan.effect.frozen
         frozen = conversation.shrinker.shrink(prompt, before, fresh, protection, enabled)
-        return (
-            plan
-            if frozen is before
-            else self._again(plan, frozen, f"shrank {len(frozen.shrunk) - len(before.shrunk)} new results")
-        )
+        if frozen is before:
+            return plan
+        shrunk = self._again(plan, frozen, f"shrank {len(frozen.shrunk) - len(before.shrunk)} new results")
+        shrunk.shrunk_tokens = plan.layout.total - shrunk.layout.total
+        return shrunk
 
     def _promoted(self, plan: Plan) -> Plan:
         """Moves what is being written anyway to the 1-hour tier, where this user's pauses would cost more."""
-        conversation, prompt, config = plan.conversation, plan.prompt, self.config
+        conversation, config = plan.conversation, self.config
         if (
             config["keepalive.policy"] != "auto"
             or config["proxy.cache_ttl"] != "auto"
@@ -238,17 +232,12 @@ class Planner:
             or plan.layout.total * conversation.scale < config["keepalive.large_prefix_threshold_tokens"]
         ):
             return plan
-        # With pings and pruning, what lies past the anchor is soon rewritten, so it stays on the cheaper tier.
-        settled_only = self.may_ping(conversation, plan.traits) and self.may_prune(conversation, prompt, plan.traits)
-        until = plan.anchor if settled_only else max(plan.markers)
-        if until is None or until <= plan.lookup.hit:
-            return plan
+        if any(entry.ttl == FIVE_MINUTES and entry.block == plan.lookup.hit >= 0 for entry in plan.live):
+            return plan  # a 1-hour marker would disregard that entry, and write it all again
         rates = conversation.model.rates
         worth = self.remaining_requests(plan) * self._pause_cost(plan)
         if worth <= rates.write_1h - rates.write_5m:
             return plan
-        promoted = self._again(plan, plan.effect.frozen, "wrote for an hour: pauses would cost more", until)
-        rewrites_warm = promoted.lookup.hit < plan.lookup.hit and plan.lookup.hit >= 0
-        if promoted.markers == plan.markers or rewrites_warm or not self._within_cap(promoted, plan, SPENDING_CAP):
-            return plan
-        return promoted
+        promoted = self._again(plan, plan.effect.frozen, "wrote for an hour: pauses would cost more", plan.last)
+        is_possible = promoted.markers != plan.markers
+        return promoted if is_possible and self._within_cap(promoted, plan, SPENDING_CAP) else plan

@@ -54,7 +54,7 @@ class References:
         self.reminders: dict[str, str] = {}  # each reminder inside a result, to the newest use that holds it
         self.relied_on: tuple[int, set[str]] = 0, set()  # reads that the client said still hold, and in which turn
         self.unaided = NO_EDITS  # turns this prompt into the one that plain Claude Code would have sent
-        self.hook_tokens = 0
+        self.hook_tokens: Counter[int] = Counter()  # what the post-tool hook removed, by turn
         self.tasks = Tasks()
         self.edited: set[str] = set()
         self.last_plan_turn = 0
@@ -141,7 +141,7 @@ class References:
             self._unaided.append((index, block.tokens, 0))
         elif call.command and (tokens := removed_by_hook(block.text) // CHARS_PER_TOKEN):
             self._unaided.append((index, -tokens, 0))
-            self.hook_tokens += tokens
+            self.hook_tokens[block.turn] += tokens
 
     def _rely_on_earlier_reads(self, call: Block) -> None:
         reads = {copy.ref for copy in self.copies.get(call.path, ())}

@@ -19,7 +19,7 @@ from cachelane.planner.shrinking import Shrinker
 
 # No session may cost more than 1.10 of plain Claude Code. The rest is room for errors of estimate.
 SPENDING_CAP = 1.095
-_STORED = "scale", "sent", "last_at", "cold_starts", "shrunk_tokens"
+_STORED = "scale", "sent", "last_at", "cold_starts"
 
 
 @dataclass(slots=True)
@@ -65,7 +65,6 @@ class Conversation:
     sent: tuple[int, int] = (-1, 0)  # the last block that went out
     last_at: float = 0
     cold_starts: int = 0
-    shrunk_tokens: int = 0  # counted so far
     references: References = field(default_factory=References)
     shrinker: Shrinker = field(default_factory=Shrinker)
     checked_globs: object = None
@@ -79,11 +78,11 @@ class Conversation:
         return effect
 
     def state(self) -> dict[str, Any]:
-        caches = {"cache": self.cache.entries, "unaided_cache": self.unaided_cache.entries}
+        caches = {"cache": self.cache.state(), "unaided_cache": self.unaided_cache.state()}
         return caches | {name: getattr(self, name) for name in _STORED}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.cache, self.unaided_cache = (PromptCache(map(Entry._make, state[k])) for k in ("cache", "unaided_cache"))
+        self.cache, self.unaided_cache = PromptCache.of(state["cache"]), PromptCache.of(state["unaided_cache"])
         for name in _STORED:
             setattr(self, name, state[name])
 
@@ -102,6 +101,7 @@ class Plan:
     lookup: Lookup
     last: int  # the last block to send; a ping may stop short
     batch: Batch | None = None
+    shrunk_tokens: int = 0  # newly, in this request
     reasons: list[str] = field(default_factory=list)
     reading: str = field(init=False)  # how `keep` is counted; another reply may teach otherwise while this is in flight
 

@@ -118,11 +118,8 @@ class Traffic:
 
     def refused(self, call: Call, message: str) -> None:
         """The API refused what we made of the request, so the original goes out instead."""
-        call.outgoing, call.refusal, call.faulted = (
-            wire.Outgoing(call.exchange.headers, call.exchange.body),
-            message,
-            True,
-        )
+        call.outgoing = wire.Outgoing(call.exchange.headers, call.exchange.body)
+        call.refusal, call.faulted = message, True
 
     def accepted(self, call: Call, reply: Reply) -> None:
         planned = call.planned
@@ -155,12 +152,8 @@ class Traffic:
         if not record and (call.faulted or (reply and reply.usage)):
             record = Turn(call.at, *wire.label_of(call.exchange), "fault")
             if reply and reply.usage:
-                record.kind, record.model, record.usage, record.message_id = (
-                    "turn",
-                    reply.model,
-                    reply.usage,
-                    reply.id or None,
-                )
+                record.kind, record.model, record.usage = "turn", reply.model, reply.usage
+                record.message_id = reply.id or None
                 unaided_turn(self.models[reply.model], record)
         if record:
             record.fallbacks, record.subscription = int(call.faulted), wire.is_subscription(call.exchange)

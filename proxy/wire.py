@@ -82,7 +82,8 @@ def _clearing(plan: Plan) -> dict[str, object]:
 
 
 def outgoing(request: Request, headers: Headers, plan: Plan, *, ping: bool = False) -> Outgoing:
-    fields: Changes = {"max_tokens": 0, "stream": None} if ping else {}
+    # `safeguards` asks for a verdict on the reply, and a ping has none.
+    fields: Changes = {"max_tokens": 0, "stream": None, "safeguards": None} if ping else {}
     if plan.effect.cleared:
         own = request.get("context_management") or {}
         fields["context_management"] = own | {"edits": [*request.edits, _clearing(plan)]}

@@ -15,7 +15,19 @@ from cachelane.reports.scan import EARLY_WINDOW
 
 WORTH_MENTIONING = 0.005  # of the bill
 WORTH_A_PROXY = 0.03  # of the input bill
-_ESSENTIAL = frozenset({"Bash", "Edit", "Read", "Write", "ToolSearch", "DeferredToolPlaceholder", "AskUserQuestion"})
+_ESSENTIAL = frozenset(
+    {
+        "Bash",
+        "Edit",
+        "Read",
+        "Write",
+        "ToolSearch",
+        "DeferredToolPlaceholder",
+        "AskUserQuestion",
+        "Skill",
+        "SubagentHandback",
+    }
+)
 
 
 def _advice(title: str, usd: float, setting: str, trade: str = "") -> dict[str, Any]:

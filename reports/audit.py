@@ -74,7 +74,11 @@ def run(transcripts: list[Path], config: Config, options: Options, progress: sou
         totals = _rows(
             db, f"SELECT count(*) AS requests, count(usd) AS priced, total(usd) AS usd, {sums} FROM counted"
         )[0]
-        replay = _replay(db) if options.replay and totals["priced"] else None
+        replay = (
+            _replay(db)
+            if options.replay and totals["priced"] and counts["already_proxied"] < totals["requests"]
+            else None
+        )
         sessions = _sessions(db, bool(replay))
         return {
             "requests": totals["requests"],
@@ -94,6 +98,7 @@ def run(transcripts: list[Path], config: Config, options: Options, progress: sou
                 db, "SELECT at, session, model, cause, cause_usd AS usd FROM counted WHERE cause != '' ORDER BY at"
             ),
             "replay": replay,
+            "already_proxied_requests": counts["already_proxied"],
             "advice": advice.ranked(db, index.facts, totals["usd"], replay),
             "sessions": sessions,
             "timeline": _timeline(db, sessions[0]["session_id"]) if sessions else [],

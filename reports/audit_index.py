@@ -60,6 +60,14 @@ def _connect() -> sqlite3.Connection:
         return sqlite3.connect("", isolation_level=None).executescript(_SCHEMA).connection
 
 
+def _proxied_sessions() -> list[str]:
+    query = "SELECT DISTINCT session FROM totals WHERE proxied"
+    try:
+        return database.read(lambda db: [row[0] for row in db.execute(query)])
+    except CacheLaneError:  # an audit needs nothing installed
+        return []
+
+
 @dataclass
 class Job:
     """The scan of one transcript. It depends on no other, so it can run in any process and be kept."""
@@ -147,3 +155,7 @@ class Index:
             "FROM replies WHERE file IN chosen AND at >= ? GROUP BY id",
             (since,),
         )
+        # Their recorded usage is already pruned and kept warm, so it is no baseline.
+        replayed = "short_usd = 0, long_usd = 0, direct_usd = 0, cachelane_usd = 0, pings = 0, pruned = 0"
+        query = f"UPDATE counted SET {replayed} WHERE session IN (SELECT value FROM json_each(?))"
+        self.facts.counts["already_proxied"] = self.db.execute(query, (json.dumps(_proxied_sessions()),)).rowcount

@@ -49,6 +49,7 @@ class Clairvoyant:
         self._profile, self._references = profile, References()
         self._steps: list[tuple[int, int, float]] = []  # turn, tokens and time
         self._last: Request | None = None
+        self._is_first = True
 
     def send(self, request: Request) -> float:
         spent = 0.0 if request.prompt.extends(*self._references.tip) else self.finish()
@@ -59,6 +60,9 @@ class Clairvoyant:
     def _bill(self, last: Request, gone: Counter[int], ttl: int) -> float:
         rates = last.model.rates
         write, units, held, size, before = rates.write_1h if ttl == ONE_HOUR else rates.write_5m, 0.0, 0, 0, 0.0
+        if not self._is_first:  # after a rewind or a compaction, whatever is left is taken to be cached still
+            _, held, before = self._steps[0]
+            size = held
         for turn, tokens, at in self._steps:
             held, lapses = max(0, held - gone[turn]), int((at - before) // ttl)
             bridge = (
@@ -79,7 +83,7 @@ class Clairvoyant:
             needed_until = max(call.turn, self._references.used.get(use.id, 0) - 1)
             gone[needed_until + 1] += result.tokens + call.tokens * (use.tool in WRITING_TOOLS)
         units = min(self._bill(last, gone, ttl) for ttl in {self._profile.ttl, ONE_HOUR})
-        self._steps, self._last = [], None
+        self._steps, self._last, self._is_first = [], None, False
         return units * last.scale * last.model.prices.input / 1e6
 
 

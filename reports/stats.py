@@ -91,6 +91,7 @@ def summary(db: Connection, scope: Scope) -> dict[str, Any]:
         "scope": scope.name,
         "session_id": scope.session or None,
         "workspace": scope.workspace,
+        "since": scope.since or None,
         "turns": int(sums["turns"]),
         "side_requests": int(sums["side_requests"]),
         "proxied_requests": int(sums["proxied"]),

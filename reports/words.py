@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 def dollars(amount: float | None) -> str:
     if amount is None:
         return "unknown"
-    digits = 4 if 0 < round(abs(amount), 4) < 0.1 else 2
+    digits = 4 if 0 < round(abs(amount), 4) < 0.005 else 2
     return f"{'-' if round(amount, digits) < 0 else ''}${abs(amount):,.{digits}f}"
 
 
@@ -65,7 +65,7 @@ def summary_rows(summary: dict[str, Any]) -> list[tuple[str, str]]:
         ("Turns", f"{summary['turns']:,}"),
         ("Cache hit ratio", percent(summary["cache_hit_ratio"])),
         ("Pings", f"{summary['keepalive_counts']['pings']:,}"),
-        ("Pruned blocks", f"{summary['pruned_blocks']:,}, {summary['expands']:,} expanded again"),
+        ("Pruned blocks", f"{summary['pruned_blocks']:,}, {counted(summary['expands'], 'call')} to expand"),
         ("Shrunk", counted(summary["shrunk_tokens"], "token")),
     ]
     if events := [f"{name} {count:,}" for name, count in summary["events"].items() if count]:

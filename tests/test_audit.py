@@ -155,3 +155,25 @@ def test_compare_sets_the_policies_side_by_side(home):
     assert bills["clairvoyant"] < bills["cachelane"] < bills["one_hour"] < bills["direct"]
     assert "Prune every turn" in cli("benchmark", "compare", path, "--login", "subscription")
     assert "no price" in cli("benchmark", "compare", path, "--model", "x", status=1)
+
+
+@pytest.mark.parametrize(("credential", "login"), [("login", "subscription"), ("key", "key"), ("token", "key")])
+def test_the_login_is_read_from_the_transcript(home, credential, login):
+    recorded = Transcript(ttl="1h")
+    recorded.add("api-request-route", credential=credential)
+    path = recorded.turns(30).turn(pause=4000).write(home / "t.jsonl")
+    replays = {name: audit(path, "--login", name)["replay"] for name in ("key", "subscription")}
+    assert audit(path)["replay"] == replays[login] and replays["key"] != replays["subscription"]
+
+
+def test_a_session_that_went_through_the_proxy_is_not_replayed(rig, home):
+    rig.chat(session="s1")
+    result = audit(slow_day().write(home / "t.jsonl"))
+    assert result["replay"] is None and result["already_proxied_requests"] == result["requests"]
+
+
+def test_the_bound_holds_across_a_rewind(home):
+    recorded = Transcript().turns(10)
+    recorded.context -= 9000
+    policies = cli_json("benchmark", "compare", recorded.turns(3).write(home / "t.jsonl"))["policies"]
+    assert policies["clairvoyant"]["saved_pct"] > 0 and policies["cachelane"]["worst_session"] <= 1.10

@@ -344,3 +344,16 @@ def test_a_proxy_in_front_is_remembered_so_that_an_upgrade_makes_no_loop(files):
     for flags in ["--keep-base-url"], []:
         cli("install", *flags, env={"ANTHROPIC_BASE_URL": "http://127.0.0.1:1"})
     assert configs.load().upstream == "https://api.anthropic.com" and "ANTHROPIC_BASE_URL" not in env()
+
+
+def test_a_gateway_outlasts_the_loss_of_cachelanes_folder(files):
+    cli("install", env={"ANTHROPIC_BASE_URL": "https://gateway.example"})
+    route = configs.load().route
+    shutil.rmtree(paths.home())
+    assert configs.load().route == route and configs.load().upstream == "https://gateway.example"
+
+
+def test_a_hook_that_fires_after_a_purge_does_nothing(home):
+    cli("install")
+    cli("uninstall", "--purge")
+    assert cli("hook", "pre-turn", "--installed", stdin={"session_id": "s"}) == "" and snapshot(home) == {}

@@ -153,6 +153,7 @@ def test_misses_are_put_down_to_their_cause_and_a_slow_session_gets_advice(rig):
     for _ in range(3):
         rig.come_back(chat, after=900)
     del chat.messages[5:]
+    chat.messages[2]["content"][0]["content"] = "Changed."
     rig.come_back(chat, after=1)
     chat.model = "claude-sonnet-5-6"
     rig.come_back(chat, after=1)

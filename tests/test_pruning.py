@@ -365,7 +365,7 @@ def test_history_is_never_rewritten_on_checking_models_and_changes_only_by_decis
             assert totals()["fallbacks"] == 0
 
 
-def test_a_rewind_to_a_prompt_never_sends_keep_0_or_claims_a_cold_baseline(rig):
+def test_a_rewind_to_a_prompt_never_sends_keep_0(rig):
     chat = rig.chat(6)
     rig.come_back(chat, after=1)
     rewound = chat.messages[:]
@@ -374,7 +374,6 @@ def test_a_rewind_to_a_prompt_never_sends_keep_0_or_claims_a_cold_baseline(rig):
     rig.work(chat, 5)
     chat.messages[:] = [*rewound[:-1], {"role": "user", "content": [{"type": "text", "text": "Otherwise."}]}]
     assert clearing(rig.send(chat).json)["keep"]["value"] == 1
-    assert cli_json("explain")["saved_usd"] < 0
 
 
 @both_kinds
@@ -413,3 +412,25 @@ def test_a_reply_planned_before_a_lesson_does_not_undo_it(rig, mock):
     plan = rig.service.traffic.lanes.held["demo", "", 0].thread.plan
     counting.check(plan.effect, plan.prompt, plan.reading, len(pruned(sent)), plan.conversation.lessons)
     assert counting.reading_for(plan.conversation.lessons) == counting.EVERY_USE
+
+
+@pytest.mark.parametrize("turns_back", [1, 4, 15])
+def test_a_rewind_reads_the_warm_cache_and_claims_nothing(rig, turns_back):
+    chat = rig.chat(25)
+    rig.restart()
+    del chat.messages[-2 * turns_back :]
+    assert rig.come_back(chat, after=40).raw == chat.body()
+    turn = cli_json("explain")
+    assert (
+        turn["cause"] == ""
+        and abs(turn["saved_usd"]) < 0.001
+        and turn["predicted"] == pytest.approx({k: turn["actual"][k] for k in turn["predicted"]}, abs=9)
+    )
+
+
+def test_once_editing_has_worked_one_miss_does_not_end_it(rig, mock):
+    chat = rig.chat(8)
+    rig.come_back(chat)
+    rig.work(chat, 1)
+    mock.api = Api(mock.clock.now)
+    assert pruned(rig.work(chat, 2)) and not stood_down()

@@ -50,9 +50,8 @@ def restart_with_a_cold_cache(mock):
     wait_until(lambda: link.ask()[0] == ABSENT)
     mock.clock.skip(7200)
     with closing(sqlite3.connect(paths.own(paths.DATABASE), timeout=10)) as db, db:
-        db.execute(
-            "UPDATE conversations SET state = json_set(state, '$.cache', json('[]'), '$.unaided_cache', json('[]'))"
-        )
+        for cache in "$.cache", "$.unaided_cache":
+            db.execute("UPDATE conversations SET state = json_set(state, ?, json('[[], [], 0]'))", (cache,))
 
 
 @isolated

@@ -209,3 +209,11 @@ def test_a_file_that_the_model_wrote_is_not_sent_again_when_it_is_read(rig):
     chat = rig.chat(model=OLDER)
     write, _ = run(rig, chat, "Written.", "Write", file_path="/p/a.py", content=FILE)
     assert f"of Write input {write}" in run(rig, chat, numbered(FILE), "Read", file_path="/p/a.py")[1]
+
+
+def test_what_the_hook_removed_counts_once_across_a_model_switch(rig):
+    chat = rig.chat()
+    run(rig, chat, shrunk(NOISY))
+    once, chat.model = totals()["shrunk_tokens"], "claude-sonnet-5-6"
+    rig.work(chat, 1)
+    assert totals()["shrunk_tokens"] == once > 100
