@@ -95,6 +95,9 @@ def show(options: Namespace) -> None:
     chosen = Options(not options.no_replay, options.login and options.login == "subscription", options.since)
     with _progress(transcripts) as progress:
         result = audit.run(transcripts, configs.load(), chosen, progress)
+    if any(skipped := result["skipped"].values()):
+        torn, unknown = map(words.counted, skipped, ("torn or malformed line", "record"))
+        print(f"Skipped {torn}, and {unknown} of an unknown type.", file=sys.stderr)
     report = page.audited(result)
     written = options.html and figures.write_page(report, options.html)
     if options.json:
@@ -105,8 +108,6 @@ def show(options: Namespace) -> None:
     else:
         places = ", ".join(options.paths) or paths.claude("projects")
         terminal.say(f"No replies were found in {places}{' since then' * bool(options.since)}.")
-    if any(skipped := result["skipped"].values()):
-        terminal.say("Skipped {} and {}.".format(*map(words.counted, skipped, ("torn line", "unknown record"))))
     if written:
         terminal.say(f"Wrote {written}")
 

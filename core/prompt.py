@@ -185,9 +185,6 @@ class Prompt:
     def block(self, index: int) -> Block:
         return self.head[index] if index < 0 else self.blocks[index]
 
-    def has(self, index: int) -> bool:
-        return -len(self.head) <= index <= self.last
-
     def key(self, index: int) -> int:
         """The cache's key for the prefix that ends with this block."""
         if index < 0:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from cachelane.core import CacheLaneError
 from cachelane.core.config import Config
 from cachelane.core.models import ModelTable
-from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR
+from cachelane.core.prompt import CHARS_PER_TOKEN, FIVE_MINUTES, ONE_HOUR
 from cachelane.core.transcript import Reader
 from cachelane.planner.planning import Planner
 from cachelane.planner.pruning import Batch, Terms
@@ -106,7 +106,7 @@ def run(
                 continue
             seen.add(step.id)
             prompt = rebuilder.prompt(step, models[step.model], tokens, profile.model, profile.ttl)
-            request = Request(prompt, rebuilder.reply, model, rebuilder.scale, step.at)
+            request = Request(prompt, rebuilder.reply, model, CHARS_PER_TOKEN / model.chars_per_token, step.at)
             bills.update({name: policy.send(request) for name, policy in policies.items()})
         bills.update({name: policy.finish() for name, policy in finishing.items()})
         if bills["direct"]:

@@ -10,6 +10,7 @@ from cachelane.core.prompt import ONE_HOUR, Block, Prompt
 from cachelane.core.reply import Reply
 from cachelane.core.usage import Usage
 from cachelane.planner import keepalive, outcome, references
+from cachelane.planner.frozen import NOTHING_FROZEN
 from cachelane.planner.habits import HORIZON
 from cachelane.planner.lessons import Lessons
 from cachelane.planner.planning import Planner
@@ -70,8 +71,10 @@ class Proxied:
 
     def _conversation(self, request: Request) -> Conversation:
         prompt = request.prompt
-        if not prompt.turn:
-            self._conversations, self._said, self._fetched = {}, set(), {}
+        if not prompt.turn:  # compacted: of the cache, only the tools and system prompt still match
+            self._said, self._fetched = set(), {}
+            for conversation in self._conversations.values():
+                conversation.frozen, conversation.cold_starts = NOTHING_FROZEN, 0
         if prompt.model not in self._conversations:
             self._conversations[prompt.model] = Conversation(
                 request.model, self._account, Lessons(), scale=request.scale

@@ -52,7 +52,7 @@ def cli(*arguments, stdin="", status=0, env=None):
 
 
 def cli_json(*arguments, **options):
-    return json.loads(cli(*arguments, "--json", **options))
+    return json.JSONDecoder().raw_decode(cli(*arguments, "--json", **options))[0]  # warnings may follow
 
 
 def set_config(changes):

@@ -59,6 +59,7 @@ def test_torn_lines_and_unknown_records_are_skipped_and_counted(home):
     junk = b'{"type": "from-the-future"}\n[1]\n{"type": "assistant", "message": 3}\n\xff\n{"type": "us'
     (path := home / "t.jsonl").write_bytes(Transcript().turns(2).bytes() + junk)
     assert (audit(path)["requests"], audit(path)["skipped"]) == (2, {"torn_lines": 4, "unknown_records": 1})
+    assert "Skipped 4 torn" in cli("audit", path, "--json")
     path.write_text("Dear diary\n")
     assert "not a Claude Code transcript" in cli("audit", path, status=1)
     assert "no such file" in cli("audit", home / "absent", status=1)
