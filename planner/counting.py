@@ -33,15 +33,16 @@ def keep(effect: Effect, prompt: Prompt, last: int, reading: str) -> int:
     return len(_counted(reading, effect.frozen.rules, prompt, later))
 
 
-def check(effect: Effect, prompt: Prompt, used: str, reported: int, lessons: Lessons) -> None:
-    """Moves on to a reading that explains the number of uses that the API cleared, or stands down."""
+def check(effect: Effect, prompt: Prompt, used: str, reported: int, lessons: Lessons) -> bool:
+    """Whether the API cleared what was planned. If not, moves on to a reading that explains it, or stands down."""
     if reported == effect.cleared and used != EMPTY_TOO:
-        return
+        return True
     rules, kept = effect.frozen.rules, keep(effect, prompt, prompt.last, used)
     reason = f"the API cleared {reported} tool uses where {effect.cleared} were planned"
     for reading in filter(lessons.allows, READINGS):
         counted = _counted(reading, rules, prompt, prompt.uses)
         if reported == sum(_clears(reading, rules, prompt, use) for use in counted[: max(0, len(counted) - kept)]):
-            return
+            return reading == used
         lessons.stand_down(reading, reason)
     lessons.stand_down(CONTEXT_EDITING, reason)
+    return False

@@ -108,6 +108,17 @@ def _relied_on(plan: Plan, pinged: bool) -> str:
     return lessons.MARKERS if plan.markers != plan.prompt.markers else ""
 
 
+def _learn(plan: Plan, reply: Reply, mechanism: str, *, missed: bool) -> None:
+    prompt, effect, cache, learned = plan.prompt, plan.effect, plan.conversation.cache, plan.conversation.lessons
+    if effect.cleared and reply.whole and not counting.check(effect, prompt, plan.reading, reply.cleared_uses, learned):
+        # Another set was cleared. That explains any miss, and what was written is not what we planned.
+        cache.entries = [entry for entry in cache.entries if entry.block <= max(-1, plan.lookup.hit)]
+    elif mechanism and not plan.traits.side:
+        learned.note(mechanism, missed=missed)
+        if mechanism == lessons.CONTEXT_EDITING and not missed and prompt.answers_a_call:
+            learned.editing_has_worked |= effect.frozen.rules.clears(prompt, prompt.uses[-1])
+
+
 def _bill(plan: Plan, record: Turn, usage: Usage, unaided: Usage | None) -> None:
     """Without `unaided`, plain Claude Code would not have sent this request at all."""
     model = plan.conversation.model
@@ -134,12 +145,7 @@ def answered(habits: Habits, thread: Thread, plan: Plan, reply: Reply, record: T
     if not usage or not usage.prompt:
         return
     missed, mechanism = _fell_short(plan, usage), _relied_on(plan, pinged)
-    if mechanism and not plan.traits.side:
-        conversation.lessons.note(mechanism, missed=missed)
-    if mechanism == lessons.CONTEXT_EDITING and not missed and prompt.answers_a_call:
-        conversation.lessons.editing_has_worked |= plan.effect.frozen.rules.clears(prompt, prompt.uses[-1])
-    if plan.effect.cleared and reply.whole:
-        counting.check(plan.effect, prompt, plan.reading, reply.cleared_uses, conversation.lessons)
+    _learn(plan, reply, mechanism, missed=missed)
     if missed and not record.cause and not plan.traits.side:
         record.cause = turn.UNKNOWN
     scale = usage.prompt / max(1, plan.layout.total)
