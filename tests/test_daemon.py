@@ -17,7 +17,7 @@ from cachelane.core import config as configs
 from cachelane.core import paths
 from cachelane.proxy import client
 from cachelane.proxy.client import ABSENT, FOREIGN, OURS, Daemon
-from tests.helpers import CACHELANE, cli, free_port, post, set_config, totals, wait_until
+from tests.helpers import CACHELANE, ROOT, cli, free_port, post, set_config, totals, wait_until
 from tests.test_relay import hello, raw, request_bytes
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals or modes")
@@ -196,3 +196,19 @@ def test_the_windows_lock_branch(monkeypatch, tmp_path):
 def test_it_is_still_known_after_its_folder_is_deleted(daemon, config, mock):
     shutil.rmtree(paths.home())
     assert Daemon(config).ask()[0] == OURS and configs.load().upstream == mock.url
+
+
+def test_it_goes_on_relaying_after_its_package_is_removed(config, mock, tmp_path):
+    package = tmp_path / "site" / "cachelane"
+    for folder in "cli", "core", "planner", "proxy", "reports":
+        shutil.copytree(ROOT / folder, package / folder)
+    (package / "__init__.py").touch()
+    with subprocess.Popen([*CACHELANE, "proxy"], cwd=package.parent, stdout=subprocess.PIPE) as process:
+        try:
+            process.stdout.readline()
+            shutil.rmtree(package)
+            set_config({"pruner.k": 4})  # makes it look for the model table again
+            assert post(config["proxy.port"], hello().body(), hello().headers()).status == 200
+            assert wait_until(lambda: totals()["turns"]) == 1 and totals()["fallbacks"] == 0
+        finally:
+            process.terminate()
