@@ -60,4 +60,5 @@ def daemon(config):
     """A real detached daemon."""
     link = Daemon(config)
     assert link.ensure("session", {"session": "fixture"}) == OURS
-    return link
+    yield link
+    link.ask("stop")  # after a purge, only this link still knows the token
