@@ -59,7 +59,7 @@ def live_report(options: Namespace) -> None:
 
 
 def _dashboard_lines(db: Connection) -> list[str]:
-    day = stats.Scope(since=time.time() - stats.DAY)
+    day = stats.Scope(since=time.time() - database.DAY)
     state = client.Daemon(configs.load_or_last_good()).ask(timeout=0.5)[0]
     sessions = stats.sessions(db, day, 5)
     return [

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     T = TypeVar("T")
 
 APPLICATION_ID = 0x434C414E  # "CLAN"; the older tool of the same name sets none
+DAY = 86400
 SET_ASIDE = ".set-aside-"
 
 # Each total, and what one row of `turns` adds to it.

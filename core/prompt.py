@@ -234,6 +234,11 @@ class Prompt:
     def offers(self, tool: str) -> bool:
         return any(block.tool == tool for block in self.head)
 
+    @property
+    def tip(self) -> tuple[int, int]:
+        """The last block's index and hash, to ask later whether a prompt `extends` this one."""
+        return self.last, self.blocks[-1].chain
+
     def extends(self, index: int, chain: int) -> bool:
         """Whether this prompt continues a history that ended at `index` with that hash."""
         return index < 0 or (index <= self.last and self.blocks[index].chain == chain)

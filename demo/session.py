@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import random
 from collections.abc import Iterator
-from typing import Any
 
 from cachelane.core import EXPAND_TOOL
 from cachelane.core.models import DEFAULT_MODEL
 from cachelane.core.rewrite import dump
+from cachelane.demo.api import Json
 
-Json = dict[str, Any]
 PAUSES = 0, 90, 420, 40, 900, 200, 9000, 60, 500  # seconds before each of the user's prompts
 _WORDS = ["self", "return", "value", "index", "total", "result", "error", "buffer", "config", "request", "items"]
 

@@ -140,7 +140,7 @@ def _daemon(config: Config) -> Finding:
 
 
 def _fallbacks(_: Config) -> Finding:
-    week = database.read(lambda db: stats.summary(db, stats.Scope(since=time.time() - 7 * stats.DAY)))
+    week = database.read(lambda db: stats.summary(db, stats.Scope(since=time.time() - 7 * database.DAY)))
     detail = f"{week['fallbacks']} of the last week's {week['proxied_requests']} requests were passed on unplanned"
     if week["fallback_ratio"] > MOST_FALLBACKS and week["fallbacks"] > 2:
         return FAIL, detail, f"Upgrade CacheLane, or report what {paths.own(paths.LOG)} says."

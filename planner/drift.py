@@ -46,7 +46,7 @@ def _head_drift(old: list[Block], new: list[Block]) -> Drift | None:
 def find(old: Prompt, new: Prompt) -> Drift | None:
     if old.head_key != new.head_key:
         return _head_drift(old.head, new.head) or Drift("settings", "thinking, effort or speed")
-    if new.extends(old.last, old.blocks[-1].chain) or (index := _first_difference(old.blocks, new.blocks)) is None:
+    if new.extends(*old.tip) or (index := _first_difference(old.blocks, new.blocks)) is None:
         return None
     kind = _kind(old.blocks[index], new.blocks[index])
     same_ending = index < old.last <= new.last and old.blocks[-1].digest == new.blocks[old.last].digest

@@ -144,5 +144,4 @@ def effect_of(frozen: Frozen, prompt: Prompt, *, may_rewrite: bool) -> Effect:
             continue
         results[use.result] = text
         changes.append((use.result, block.tokens - text_tokens(len(text)), fingerprint(text)))
-    tip = prompt.last, blocks[-1].chain
-    return Effect(frozen, Edits(changes), results, tuple(pruned), cleared, frontier, shrunk_tokens, tip)
+    return Effect(frozen, Edits(changes), results, tuple(pruned), cleared, frontier, shrunk_tokens, prompt.tip)

@@ -84,7 +84,7 @@ def _ping_plan(plan: Plan, entry: Entry, live: list[Entry], now: float) -> Plan:
 
 
 def _most_valuable(
-    planner: Planner, thread: Thread, plan: Plan, expiring: list[Entry], live: list[Entry], now: float
+    planner: Planner, thread: Thread, plan: Plan, expiring: list[Entry], live: list[Entry]
 ) -> Entry | None:
     conversation, layout, terms = plan.conversation, plan.layout, planner.terms(plan)
     pruner = None
@@ -124,7 +124,7 @@ def decide(planner: Planner, thread: Thread, now: float) -> Ping | None:
     thread.considered_until = max([now + SAFETY, *(entry.expires for entry in expiring)])
     if not expiring:
         return None
-    target = expiring[-1] if static else _most_valuable(planner, thread, plan, expiring, live, now)
+    target = expiring[-1] if static else _most_valuable(planner, thread, plan, expiring, live)
     if not target:
         return None
     ping = _ping_plan(plan, target, live, now)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from cachelane.core import EXPAND_TOOL, OWN_TOOL_PREFIX, turn
-from cachelane.core.cache import NOWHERE
 from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR
 from cachelane.core.reply import Reply
 from cachelane.core.turn import Turn
@@ -22,7 +21,7 @@ def adopt(plan: Plan) -> None:
     if not plan.traits.side:
         conversation.frozen = plan.effect.frozen
     if not plan.traits.side or prompt.extends(*conversation.sent):
-        conversation.sent = prompt.last, prompt.blocks[-1].chain
+        conversation.sent = prompt.tip
 
 
 def _explain_rewrite(thread: Thread, plan: Plan, record: Turn) -> None:
@@ -34,7 +33,7 @@ def _explain_rewrite(thread: Thread, plan: Plan, record: Turn) -> None:
     elif before and (found := drift.find(before.prompt, prompt)):
         record.drift_region, record.drift_kind = found
         record.cause = turn.EDITED_HISTORY if found.region.startswith("message") else turn.CHANGED_HEAD
-    elif before and not plan.is_warm and not prompt.extends(before.last, before.prompt.blocks[-1].chain):
+    elif before and not plan.is_warm and not prompt.extends(*before.prompt.tip):
         record.cause = turn.EDITED_HISTORY
     elif plan.batch and plan.batch.warm:
         record.cause = turn.PRUNE
@@ -49,7 +48,6 @@ def accepted(habits: Habits, thread: Thread, plan: Plan) -> Turn:
     """Call when the API starts to answer. The cache's clock is already running, so pings may start too."""
     conversation = plan.conversation
     record = Turn(plan.at, thread.session, thread.agent, "side" if plan.traits.side else "turn", plan.prompt.model)
-    record.subscription = plan.traits.subscription
     conversation.cache.record(plan.layout, plan.live, plan.markers, plan.lookup, plan.at)
     if plan.traits.side:
         return record
@@ -103,7 +101,7 @@ def _relied_on(plan: Plan, pinged: bool) -> str:
         return lessons.WARM_PRUNING
     if plan.effect.cleared or plan.effect.results:
         return lessons.CONTEXT_EDITING if plan.effect.cleared else lessons.REWRITING
-    if plan.lookup.long > NOWHERE and any(ttl > plan.prompt.ttl for ttl in plan.markers.values()):
+    if plan.is_promoted:
         return lessons.PROMOTION
     return lessons.MARKERS if plan.markers != plan.prompt.markers else ""
 
@@ -171,15 +169,14 @@ def pinged(thread: Thread, ping: Plan, usage: Usage) -> Turn:
     conversation = ping.conversation
     record = Turn(ping.at, thread.session, thread.agent, "ping", ping.prompt.model)
     _bill(ping, record, usage, None)
-    whole = ping.last == ping.prompt.last
     missed = usage.written > 0.1 * usage.prompt or not usage.cache_read
     # A ping inside the request's own TTL shows that the prefix is right, not that pings renew it.
     if missed or thread.pings:
-        conversation.lessons.note(lessons.KEEPALIVE if whole else lessons.PARTIAL_PINGS, missed=missed)
+        conversation.lessons.note(lessons.KEEPALIVE if ping.is_whole else lessons.PARTIAL_PINGS, missed=missed)
     if thread.plan and thread.plan.prompt is ping.prompt:
         conversation.cache.record(ping.layout, ping.live, ping.markers, ping.lookup, ping.at)
         thread.pings, thread.pinged_at, thread.may_ping = thread.pings + 1, ping.at, not missed
-        record.warm_until = ping.at + ping.ttl if whole else 0
+        record.warm_until = ping.at + ping.ttl if ping.is_whole else 0
     return record
 
 
@@ -194,16 +191,15 @@ def ping_timed_out(thread: Thread, ping: Plan) -> Turn:
 def ping_refused(thread: Thread, ping: Plan, status: int) -> None:
     thread.may_ping = False
     if status == 400:
-        mechanism = lessons.KEEPALIVE if ping.last == ping.prompt.last else lessons.PARTIAL_PINGS
+        mechanism = lessons.KEEPALIVE if ping.is_whole else lessons.PARTIAL_PINGS
         ping.conversation.lessons.stand_down(mechanism, "the API refused a ping")
 
 
 def rejected(plan: Plan, message: str) -> None:
     """Call when the API refused the planned request and then took the original."""
-    promoted = any(ttl > plan.prompt.ttl for ttl in plan.markers.values())
     about_markers = plan.markers != plan.prompt.markers and ("cache_control" in message or "ttl" in message)
     if about_markers or not (plan.effect.cleared or plan.effect.results):
-        mechanism = lessons.PROMOTION if promoted else lessons.MARKERS
+        mechanism = lessons.PROMOTION if plan.is_promoted else lessons.MARKERS
     else:
         mechanism = lessons.CONTEXT_EDITING if plan.effect.cleared else lessons.REWRITING
     plan.conversation.lessons.stand_down(mechanism, "the API refused it")

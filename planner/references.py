@@ -80,7 +80,7 @@ class References:
                 self._read_reply(index, block)
         if len(self._unaided) > known:
             self.unaided = Edits(self._unaided)
-        self.tip = prompt.last, prompt.blocks[-1].chain
+        self.tip = prompt.tip
         return self
 
     def take_surplus_rereads(self) -> int:

@@ -44,7 +44,7 @@ class Shrinker:
                 is_open = use.result >= fresh and use.id not in frozen.shrunk and _may_shrink(prompt, use, protection)
                 if use.id not in frozen.pruned and (decision := self._take_in(prompt, use, frozen, enabled * is_open)):
                     decisions[use.id] = decision
-        self._uses, self._tip = len(prompt.uses), (prompt.last, prompt.blocks[-1].chain)
+        self._uses, self._tip = len(prompt.uses), prompt.tip
         return replace(frozen, shrunk=frozen.shrunk | decisions) if decisions else frozen
 
     def _take_in(self, prompt: Prompt, use: Use, frozen: Frozen, enabled: list[str]) -> Decision | None:

@@ -113,9 +113,17 @@ class Plan:
         return self.layout.prompt
 
     @property
+    def is_whole(self) -> bool:
+        return self.last == self.prompt.last
+
+    @property
+    def is_promoted(self) -> bool:
+        return any(ttl > self.prompt.ttl for ttl in self.markers.values())
+
+    @property
     def predicted(self) -> Usage:
         usage = self.lookup.usage(self.layout, self.conversation.scale)
-        return usage if self.last == self.prompt.last else usage._replace(input=0)
+        return usage if self.is_whole else usage._replace(input=0)
 
     @property
     def ttl(self) -> int:

@@ -13,14 +13,13 @@ from contextlib import asynccontextmanager, suppress
 
 import certifi
 
+from cachelane.proxy.server import Headers
 from cachelane.proxy.sockets import Backend
 
 # httpx would import its own command line, and with it click and rich, wherever those are installed.
 sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
 
 import httpx  # noqa: E402
-
-Headers = list[tuple[bytes, bytes]]
 
 POOL_SECONDS = 50  # below the idle limits of common load balancers
 _HOP_BY_HOP = frozenset(

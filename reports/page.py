@@ -7,6 +7,7 @@ import time
 from sqlite3 import Connection
 from typing import Any
 
+from cachelane.core.database import DAY
 from cachelane.reports import stats, words
 
 LONGEST_TIMELINE, MOST_SESSIONS, MOST_DAYS = 400, 50, 90
@@ -30,8 +31,8 @@ def timeline(db: Connection, session: str, limit: int = LONGEST_TIMELINE) -> lis
 def recorded(db: Connection, scope: stats.Scope) -> dict[str, Any]:
     sessions, summary = stats.sessions(db, scope, MOST_SESSIONS), stats.summary(db, scope)
     days = (
-        f"SELECT date(day * {stats.DAY}, 'unixepoch') AS day, total(paid_usd) AS paid, total(saved_usd) AS saved "
-        f"FROM totals WHERE day >= CAST(:since / {stats.DAY} AS INTEGER) AND {scope.where()} "
+        f"SELECT date(day * {DAY}, 'unixepoch') AS day, total(paid_usd) AS paid, total(saved_usd) AS saved "
+        f"FROM totals WHERE day >= CAST(:since / {DAY} AS INTEGER) AND {scope.where()} "
         f"GROUP BY 1 ORDER BY 1 DESC LIMIT {MOST_DAYS}"
     )
     return {

@@ -7,13 +7,12 @@ import os
 from sqlite3 import Connection
 
 from cachelane.core import CacheLaneError
-from cachelane.core.database import TOTALS
+from cachelane.core.database import DAY, TOTALS
 
 TYPE_CHECKING = False  # typing is slow to import in the status line
 if TYPE_CHECKING:
     from typing import Any
 
-DAY = 86400
 TOKENS = "input", "cache_read", "cache_write_5m", "cache_write_1h", "output"
 
 

@@ -6,19 +6,18 @@ from sqlite3 import Connection
 from typing import Any
 
 from cachelane.core import VERSION, recall
+from cachelane.core.database import DAY
 from cachelane.reports import stats
-
-_DAY = 86400
 
 
 def payload(db: Connection, now: float) -> dict[str, Any]:
-    week = stats.summary(db, stats.Scope(since=now - 7 * _DAY))
+    week = stats.summary(db, stats.Scope(since=now - 7 * DAY))
     ratios = {name: round(week[name], 2) for name in ("savings_ratio", "cache_hit_ratio", "fallback_ratio")}
     return {"version": VERSION} | ratios
 
 
 def is_due(db: Connection, now: float) -> bool:
-    return now - float(recall.learned(db, "telemetry_sent_at") or 0) > _DAY
+    return now - float(recall.learned(db, "telemetry_sent_at") or 0) > DAY
 
 
 def note_sent(db: Connection, now: float) -> None:
