@@ -9,11 +9,11 @@ import time
 from pathlib import Path
 from statistics import median
 
-from cachelane.core import config as configs
-from cachelane.core import database, ledger, paths
 from cachelane.core.turn import Turn
 from cachelane.core.usage import Usage
-from cachelane.proxy.client import Daemon
+from cachelane.store import config as configs
+from cachelane.store import database, ledger, paths
+from cachelane.store.link import Daemon
 from tests.helpers import CACHELANE, cli, free_port, set_config
 from tests.test_shrinking import NOISY
 from tests.transcripts import Transcript

@@ -11,8 +11,8 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from statistics import median
 
-from cachelane.demo.api import events
-from cachelane.demo.session import Chat
+from cachelane.simulate.api import events
+from cachelane.simulate.chat import Chat
 from tests.helpers import CACHELANE, DONE, OLDER, free_port
 
 STREAMS, CHUNK_SECONDS = 64, 0.025

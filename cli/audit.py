@@ -12,12 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from cachelane.cli import figures, terminal
-from cachelane.core import config as configs
-from cachelane.core import paths
-from cachelane.core.models import DEFAULT_MODEL, load_models
+from cachelane.core import words
+from cachelane.core.models import DEFAULT_MODEL
 from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR
-from cachelane.reports import audit, page, sources, words
+from cachelane.reports import audit, page
 from cachelane.reports.audit_index import Options
+from cachelane.simulate import sources
+from cachelane.store import config as configs
+from cachelane.store import paths
+from cachelane.store.models import load_models
 
 QUIET_SECONDS, MOST_ROWS = 0.5, 10
 MODELLED = "Savings are replayed against a model of the API, not live bills."
@@ -113,7 +116,7 @@ def show(options: Namespace) -> None:
 
 
 def show_comparison(options: Namespace) -> None:
-    from cachelane.reports import compare
+    from cachelane.simulate import compare
 
     transcripts, subscription = sources.find(options.paths), options.login == "subscription"
     ttl = ONE_HOUR if (options.ttl or ("1h" if subscription else "5m")) == "1h" else FIVE_MINUTES

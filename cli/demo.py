@@ -2,9 +2,9 @@
 
 from argparse import Namespace
 
+from cachelane.cli import demo_run as run
 from cachelane.cli import terminal
-from cachelane.demo import run
-from cachelane.reports import words
+from cachelane.core import words
 
 
 def show(options: Namespace) -> None:

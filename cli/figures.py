@@ -7,8 +7,8 @@ from argparse import Namespace
 from sqlite3 import Connection
 
 from cachelane.cli import terminal
-from cachelane.core import database, files, paths
-from cachelane.reports import explain, stats, words
+from cachelane.core import words
+from cachelane.store import database, explain, files, paths, stats
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from argparse import Namespace
 
 from cachelane.cli import terminal
-from cachelane.core import config as configs
+from cachelane.core.config import upstream_settings
 
 
 def install(options: Namespace) -> None:
@@ -44,7 +44,7 @@ def doctor(options: Namespace) -> int:
 def proxy(options: Namespace) -> None:
     from cachelane.proxy import daemon
 
-    overrides = configs.upstream_settings(options.upstream) if options.upstream is not None else {}
+    overrides = upstream_settings(options.upstream) if options.upstream is not None else {}
     overrides |= {"proxy.port": options.port} if options.port else {}
     try:
         daemon.run(overrides, detached=options.detached, on_ready=lambda message: print(message, flush=True))

@@ -12,10 +12,10 @@ from sqlite3 import Connection
 from typing import Any
 
 from cachelane.cli import figures, terminal
-from cachelane.core import CacheLaneError, database
-from cachelane.core import config as configs
-from cachelane.proxy import client
-from cachelane.reports import experiment, page, stats, words
+from cachelane.core import CacheLaneError, words
+from cachelane.reports import experiment, page
+from cachelane.store import config as configs
+from cachelane.store import database, link, stats
 
 RECENT_TURNS, RENEWAL_SECONDS = 10, 5
 
@@ -60,10 +60,10 @@ def live_report(options: Namespace) -> None:
 
 def _dashboard_lines(db: Connection) -> list[str]:
     day = stats.Scope(since=time.time() - database.DAY)
-    state = client.Daemon(configs.load_or_last_good()).ask(timeout=0.5)[0]
+    state = link.Daemon(configs.load_or_last_good()).ask(timeout=0.5)[0]
     sessions = stats.sessions(db, day, 5)
     return [
-        f"CacheLane  proxy {'running' if state == client.OURS else 'not running'}  "
+        f"CacheLane  proxy {'running' if state == link.OURS else 'not running'}  "
         f"last 24 hours: {words.saving(stats.summary(db, day))}",
         "",
         *_session_lines(_running(db)),
@@ -86,7 +86,7 @@ def dashboard(options: Namespace) -> None:
             time.sleep(1)
 
 
-def _run_phases(daemon: client.Daemon, count: int, length: float) -> list[experiment.Phase]:
+def _run_phases(daemon: link.Daemon, count: int, length: float) -> list[experiment.Phase]:
     """Each pair of phases comes in random order, since a session's cost per turn grows with time."""
     phases: list[experiment.Phase] = []
     order = [optimised for _ in range(0, count, 2) for optimised in random.sample([True, False], 2)]
@@ -106,8 +106,8 @@ def _run_phases(daemon: client.Daemon, count: int, length: float) -> list[experi
 
 
 def ab_test(options: Namespace) -> None:
-    daemon = client.Daemon(configs.load_or_last_good())
-    if daemon.ask()[0] != client.OURS:
+    daemon = link.Daemon(configs.load_or_last_good())
+    if daemon.ask()[0] != link.OURS:
         raise CacheLaneError("the proxy is not running; open a Claude Code window first")
     phases = _run_phases(daemon, options.phases, options.length)
     result = figures.read(lambda db: experiment.compare(db, phases))

@@ -10,17 +10,16 @@ from argparse import Namespace
 from typing import Any
 
 from cachelane.cli import terminal
-from cachelane.core import CacheLaneError, database, files, paths
-from cachelane.core import config as configs
-from cachelane.core.config import SETTINGS, Config
-from cachelane.proxy import client
-from cachelane.reports import telemetry
+from cachelane.core import CacheLaneError
+from cachelane.core.config import SETTINGS, Config, upstream_settings, with_changes
+from cachelane.store import config as configs
+from cachelane.store import database, files, link, paths, telemetry
 
 
 def _save(changes: dict[str, Any]) -> Config:
     """Changes the stored values before checking them, so that a bad value can be corrected with `config set`."""
     raw = files.read_bytes(path := paths.own(paths.CONFIG))
-    config = configs.with_changes(files.parse_object(raw, path) if raw is not None else configs.load().stored, changes)
+    config = with_changes(files.parse_object(raw, path) if raw is not None else configs.load().stored, changes)
     configs.save(config)
     return config
 
@@ -58,18 +57,16 @@ def _parsed(key: str, text: str) -> Any:
 
 def change(options: Namespace) -> None:
     key = options.key
-    changes = (
-        configs.upstream_settings(options.value) if key == "proxy.upstream" else {key: _parsed(key, options.value)}
-    )
+    changes = upstream_settings(options.value) if key == "proxy.upstream" else {key: _parsed(key, options.value)}
     moves = key in ("proxy.host", "proxy.port")
-    if moves and client.Daemon(moved := configs.load_or_last_good().changed(changes)).ask()[0] == client.FOREIGN:
-        raise CacheLaneError(client.port_conflict(moved))
+    if moves and link.Daemon(moved := configs.load_or_last_good().changed(changes)).ask()[0] == link.FOREIGN:
+        raise CacheLaneError(link.port_conflict(moved))
     config = _save(changes)
     terminal.say(*(f"{name} = {json.dumps(config[name], ensure_ascii=False)}" for name in changes))
     if moves:
         from cachelane.installer import install
 
-        client.Daemon(config).ask("status")  # it opens the new address before any window is sent there
+        link.Daemon(config).ask("status")  # it opens the new address before any window is sent there
         terminal.say(*install.follow_address(config))
 
 

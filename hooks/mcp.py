@@ -10,10 +10,12 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from cachelane.core import VERSION, CacheLaneError, paths
-from cachelane.core import config as configs
+from cachelane.core import VERSION, CacheLaneError
+from cachelane.core.config import Config
 from cachelane.hooks.mcp_tools import INSTRUCTIONS, TOOLS, Tools
-from cachelane.proxy.client import Daemon
+from cachelane.store import config as configs
+from cachelane.store import paths
+from cachelane.store.link import Daemon
 
 PROTOCOL_VERSIONS = "2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05"
 LONGEST_MESSAGE = 4 << 20
@@ -77,7 +79,7 @@ class Window:
     """This window's link to the daemon. It outlives an uninstall, so it keeps the last settings that it could read."""
 
     def __init__(self) -> None:
-        self._daemon = Daemon(configs.Config())
+        self._daemon = Daemon(Config())
 
     @property
     def _has_run(self) -> bool:

@@ -9,10 +9,11 @@ from pathlib import Path
 from sqlite3 import Connection
 from typing import Any
 
-from cachelane.core import CacheLaneError, database, paths, recall, transcript
+from cachelane.core import CacheLaneError
 from cachelane.core.prompt import History
-from cachelane.proxy.client import OURS, Daemon
-from cachelane.reports import explain, originals, stats
+from cachelane.formats import originals, transcript
+from cachelane.store import database, explain, paths, recall, stats
+from cachelane.store.link import OURS, Daemon
 
 INSTRUCTIONS = (
     "Old tool results may be cleared to save tokens; their sources are intact. To see one again, call "

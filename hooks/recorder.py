@@ -10,11 +10,13 @@ from pathlib import Path
 from sqlite3 import Connection
 from typing import IO, Any
 
-from cachelane.core import client_settings, database, ledger, transcript
-from cachelane.core.models import ModelTable, load_usable_models
+from cachelane.core.models import ModelTable
 from cachelane.core.prompt import CHARS_PER_TOKEN
 from cachelane.core.turn import Turn, unaided_turn
+from cachelane.formats import transcript
 from cachelane.planner.shrinkers import removed_by_hook
+from cachelane.store import client_settings, database, ledger
+from cachelane.store.models import load_usable_models
 
 BATCH_BYTES = 4 << 20  # read per transaction, so that the daemon never waits long for the database
 

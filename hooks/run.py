@@ -8,8 +8,10 @@ import os
 import sys
 import time
 
-from cachelane.core import CacheLaneError, files, paths
-from cachelane.core import config as configs
+from cachelane.core import CacheLaneError
+from cachelane.core.config import Config
+from cachelane.store import config as configs
+from cachelane.store import files, paths
 
 TYPE_CHECKING = False  # typing is slow to import
 if TYPE_CHECKING:
@@ -33,10 +35,10 @@ class _Watchdog:
         os._exit(0)
 
 
-def _tell_daemon(event: str, payload: dict[str, Any], config: configs.Config) -> dict[str, Any] | None:
-    from cachelane.proxy import client
+def _tell_daemon(event: str, payload: dict[str, Any], config: Config) -> dict[str, Any] | None:
+    from cachelane.store import link
 
-    daemon, session = client.Daemon(config), {"session": str(payload.get("session_id") or "")}
+    daemon, session = link.Daemon(config), {"session": str(payload.get("session_id") or "")}
     if event == "session-end":
         daemon.ask("session_end", session, timeout=1)
         return None
@@ -48,13 +50,13 @@ def _tell_daemon(event: str, payload: dict[str, Any], config: configs.Config) ->
     state = daemon.ensure("session", session | {"cold": payload.get("prompt_cache_likely_expired") is True})
     if os.environ.get("ANTHROPIC_BASE_URL", "").rstrip("/") != config.base_url:
         return None
-    if state == client.FOREIGN:
-        danger = f"CacheLane: {client.port_conflict(config)}"
-    elif client.is_diverted(os.environ, config):
+    if state == link.FOREIGN:
+        danger = f"CacheLane: {link.port_conflict(config)}"
+    elif link.is_diverted(os.environ, config):
         danger = "CacheLane: your outbound proxy would get this request in clear text. Run `cachelane install` again."
     else:
         problem = "CacheLane's proxy is not running. `cachelane doctor` says why, and how to fix it."
-        return {"systemMessage": problem} if state == client.ABSENT else None
+        return {"systemMessage": problem} if state == link.ABSENT else None
     # Stopping the prompt is the only way to keep the key from going there.
     return {"decision": "block", "reason": danger} if event == "pre-turn" else {"systemMessage": danger}
 

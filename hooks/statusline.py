@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 import time
 
-from cachelane.core import CacheLaneError, database, files
-from cachelane.reports import stats, words
+from cachelane.core import CacheLaneError, words
+from cachelane.store import database, files, stats
 
 
 def line(raw: bytes, now: float) -> str:

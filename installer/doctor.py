@@ -12,14 +12,13 @@ from collections.abc import Callable
 from sqlite3 import Connection
 from typing import NamedTuple
 
-from cachelane.core import CacheLaneError, database, files, paths, recall
-from cachelane.core import config as configs
+from cachelane.core import CacheLaneError, words
 from cachelane.core.config import Config
-from cachelane.core.models import load_models
 from cachelane.installer import edits, install, routing
-from cachelane.planner.counting import READINGS
-from cachelane.proxy import client
-from cachelane.reports import stats, words
+from cachelane.planner.accounting.counting import READINGS
+from cachelane.store import config as configs
+from cachelane.store import database, files, link, paths, recall, stats
+from cachelane.store.models import load_models
 
 OK, WARN, FAIL = "ok", "warn", "fail"
 OLDEST_FULL_CLIENT = 2, 1, 285  # older ones lose the 1M window behind a base URL
@@ -80,7 +79,7 @@ def _registration(config: Config) -> Finding:
     env = routing.environment(edit.settings)
     if env.get(edits.BASE_URL) != config.base_url:
         return FAIL, f"the base URL is not {config.base_url}", fix
-    if client.is_diverted(env, config):
+    if link.is_diverted(env, config):
         return FAIL, "Claude Code would send its requests to your outbound proxy, not to CacheLane", fix
     if config.upstream == routing.ANTHROPIC and env.get("ENABLE_TOOL_SEARCH", "").lower() in ("", "false", "0"):
         return WARN, "tool search is not switched on", 'Set env.ENABLE_TOOL_SEARCH to "true" in settings.json.'
@@ -108,21 +107,21 @@ def _client_version(_: Config) -> Finding:
 
 
 def _daemon(config: Config) -> Finding:
-    state, status = client.Daemon(config).ask("status")
+    state, status = link.Daemon(config).ask("status")
     record = install.read_record()
-    if state == client.OURS and status["database_problem"]:
+    if state == link.OURS and status["database_problem"]:
         return (
             FAIL,
             f"it cannot write the database: {status['database_problem']}",
             f"Free disk space, or fix {paths.home()}.",
         )
-    if state == client.OURS:
+    if state == link.OURS:
         return OK, f"version {status['version']}, process {status['pid']}, port {status['port']}", ""
     if record and record.hooks_only:
         return OK, "not needed with hooks only", ""
-    if state == client.FOREIGN:
-        return FAIL, "the port is taken", client.port_conflict(config)
-    if state == client.SILENT:
+    if state == link.FOREIGN:
+        return FAIL, "the port is taken", link.port_conflict(config)
+    if state == link.SILENT:
         return (
             FAIL,
             "running, but not answering",
@@ -199,7 +198,7 @@ def _upstream(config: Config) -> Finding:
 
 
 def forget_lessons() -> None:
-    client.Daemon(configs.load_or_last_good()).ask("forget_lessons")
+    link.Daemon(configs.load_or_last_good()).ask("forget_lessons")
     writer = database.Writer()
     writer.write(recall.forget_lessons)
     writer.close()

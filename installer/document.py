@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from cachelane.core import CacheLaneError, files
+from cachelane.core import CacheLaneError
+from cachelane.store import files
 
 LOCK_WAIT_SECONDS, STALE_LOCK_SECONDS = 15, 10
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cachelane.installer.document import Document
-from cachelane.proxy.client import python_command
+from cachelane.store.link import python_command
 
 BASE_URL = "ANTHROPIC_BASE_URL"
 # A custom base URL turns these off. The hint headers also tell side requests from the main thread.

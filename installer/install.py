@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, fields
 
-from cachelane.core import CacheLaneError, database, files, paths
-from cachelane.core import config as configs
+from cachelane.core import CacheLaneError
 from cachelane.core.config import Config
 from cachelane.installer import edits, routing
 from cachelane.installer.document import Document, locked
 from cachelane.installer.edits import BASE_URL, Editor, Record
 from cachelane.installer.routing import Options
-from cachelane.proxy import client
+from cachelane.store import config as configs
+from cachelane.store import database, files, link, paths
 
 
 def settings_path() -> str:
@@ -82,7 +82,7 @@ def install(options: Options) -> list[str]:
         files.write_json(record_path(), asdict(edit.record))  # before the edits, so that any of them can be undone
         edit.state.save()
         edit.settings.save()
-    client.Daemon(config).ask("install")  # a daemon left from an uninstall takes up its work again
+    link.Daemon(config).ask("install")  # a daemon left from an uninstall takes up its work again
     return [*changes, *notes]
 
 
@@ -123,7 +123,7 @@ def uninstall(*, purge: bool) -> list[str]:
             files.remove(record_path())
     with suppress(OSError):
         os.rmdir(os.path.dirname(record_path()))
-    if client.Daemon(config).ask("uninstall", {"purge": purge}, timeout=10)[1]:
+    if link.Daemon(config).ask("uninstall", {"purge": purge}, timeout=10)[1]:
         notes.append("Open windows keep working: the proxy only relays for them, and ends when they close.")
     if not purge and os.path.isdir(paths.home()):
         notes.append(f"Your figures and settings stay in {paths.home()}; --purge deletes them.")

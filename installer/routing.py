@@ -7,13 +7,13 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from cachelane.core import CacheLaneError, files, paths
-from cachelane.core import config as configs
-from cachelane.core.config import Config
+from cachelane.core import CacheLaneError
+from cachelane.core.config import Config, upstream_settings
 from cachelane.installer import edits
 from cachelane.installer.document import Document
 from cachelane.installer.edits import BASE_URL, Editor, Record
-from cachelane.proxy import client
+from cachelane.store import config as configs
+from cachelane.store import files, link, paths
 
 ANTHROPIC = Config().upstream
 _PLATFORMS = "Bedrock", "Vertex", "Foundry"
@@ -60,7 +60,7 @@ def _upstream(url: str, config: Config, installs: dict[str, Any], *, is_new: boo
     if not url and not (is_new and config.upstream in [other["adopted"] for other in installs.values()]):
         return config
     try:
-        return config.changed(configs.upstream_settings(url or ANTHROPIC))
+        return config.changed(upstream_settings(url or ANTHROPIC))
     except CacheLaneError as error:
         raise CacheLaneError(f"your {BASE_URL} cannot be adopted: {error}") from error
 
@@ -73,7 +73,7 @@ def _route(edit: Editor, config: Config) -> list[str]:
             edit.set_variable(name, value)
     if edit.record.keep_base_url:
         return [f"Your base URL is kept. Point its proxy at {config.base_url}, which sends on to {config.upstream}."]
-    if client.is_diverted(env, config):
+    if link.is_diverted(env, config):
         for name in [name for name in ("NO_PROXY", "no_proxy") if env.get(name)] or ["NO_PROXY"]:
             edit.set_variable(name, ",".join(filter(None, [env.get(name), config["proxy.host"]])))
     edit.set_variable(BASE_URL, config.base_url)
@@ -106,8 +106,8 @@ def plan(edit: Editor, options: Options) -> tuple[Config, list[str]]:
             f"the Claude Code in {others[0]} uses this proxy to reach {config.upstream}, and this one needs "
             f"{wanted.upstream}. Give this one its own: set CACHELANE_HOME, and a proxy.port there."
         )
-    elif not options.dry_run and client.Daemon(config, installing=True).ask()[0] == client.FOREIGN:
-        raise CacheLaneError(client.port_conflict(config))
+    elif not options.dry_run and link.Daemon(config, installing=True).ask()[0] == link.FOREIGN:
+        raise CacheLaneError(link.port_conflict(config))
     else:
         config, notes = wanted, _route(edit, wanted)
     if not others and (reason or not all(other["routed"] for other in installs.values())):

@@ -7,8 +7,8 @@ from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR
 from cachelane.core.reply import Reply
 from cachelane.core.turn import Turn
 from cachelane.core.usage import Usage
-from cachelane.planner import baseline, counting, drift, lessons
-from cachelane.planner.habits import DELEGATE, NOTHING, TOOL, USER, Habits
+from cachelane.planner.accounting import baseline, counting, drift, lessons
+from cachelane.planner.forecast.habits import DELEGATE, NOTHING, TOOL, USER, Habits
 from cachelane.planner.state import Plan, Thread
 
 _SLOW_TOOLS = frozenset({"Agent", "Task", "TaskOutput", "Workflow", "AskUserQuestion", "ExitPlanMode"})

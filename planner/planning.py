@@ -8,11 +8,12 @@ from cachelane.core import EXPAND_TOOL
 from cachelane.core.cache import NOWHERE, Layout, look_up
 from cachelane.core.config import Config
 from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR, Prompt
-from cachelane.planner import lessons, markers
+from cachelane.planner import markers
+from cachelane.planner.accounting import lessons
+from cachelane.planner.forecast.habits import Habits
 from cachelane.planner.frozen import CLEAR, NOTHING_FROZEN, STUB, Frozen
-from cachelane.planner.habits import Habits
+from cachelane.planner.moves.prune import Batch, Pruner, Terms, with_batch
 from cachelane.planner.protection import Protection
-from cachelane.planner.pruning import Batch, Pruner, Terms, with_batch
 from cachelane.planner.state import SPENDING_CAP, Conversation, Plan, Traits, anchor_of
 
 # A conversation that has gone on for long tends to go on for longer.

@@ -9,7 +9,7 @@ from cachelane.core import EXPAND_TOOL
 from cachelane.core.config import Config
 from cachelane.core.prompt import Block, Prompt, Use
 from cachelane.planner import globs
-from cachelane.planner.references import WRITING_TOOLS, References
+from cachelane.planner.forecast.references import WRITING_TOOLS, References
 
 # Skills, tool references, the user's answers, plans and sub-agents' reports.
 PROTECTED_TOOLS = (

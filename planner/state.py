@@ -9,13 +9,13 @@ from cachelane.core.cache import Entry, Layout, Lookup, PromptCache
 from cachelane.core.models import Model
 from cachelane.core.prompt import Prompt
 from cachelane.core.usage import Usage
-from cachelane.planner.counting import reading_for
+from cachelane.planner.accounting.counting import reading_for
+from cachelane.planner.accounting.lessons import Lessons
+from cachelane.planner.forecast.habits import NOTHING
+from cachelane.planner.forecast.references import References
 from cachelane.planner.frozen import NOTHING_FROZEN, Effect, Frozen, effect_of
-from cachelane.planner.habits import NOTHING
-from cachelane.planner.lessons import Lessons
-from cachelane.planner.pruning import Batch
-from cachelane.planner.references import References
-from cachelane.planner.shrinking import Shrinker
+from cachelane.planner.moves.prune import Batch
+from cachelane.planner.moves.shrink import Shrinker
 
 # No session may cost more than 1.10 of plain Claude Code. The rest is room for errors of estimate.
 SPENDING_CAP = 1.095

@@ -16,16 +16,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from cachelane.core import VERSION, CacheLaneError, files, paths
-from cachelane.core import config as configs
-from cachelane.planner.habits import DELEGATE, USER
-from cachelane.proxy import client, logs, wire
+from cachelane.core import VERSION, CacheLaneError
+from cachelane.core.config import Config
+from cachelane.formats import originals
+from cachelane.planner.forecast.habits import DELEGATE, USER
+from cachelane.proxy import logs, wire
 from cachelane.proxy.clock import Clock
 from cachelane.proxy.lanes import Lane
 from cachelane.proxy.logs import log
 from cachelane.proxy.server import Exchange, Server
 from cachelane.proxy.service import Service
-from cachelane.reports import originals
+from cachelane.store import config as configs
+from cachelane.store import files, link, paths
 
 # How long a client counts as present after it was last heard from.
 WINDOW_SECONDS = 15  # its MCP server calls every few seconds
@@ -153,12 +155,12 @@ class Daemon:
         )
 
     async def _handle(self, exchange: Exchange) -> None:
-        if not exchange.target.startswith(client.CONTROL.encode()):
+        if not exchange.target.startswith(link.CONTROL.encode()):
             if self._detached and exchange.method == b"POST":
                 self._heard_from(wire.label_of(exchange)[0])
             await self._service.relay(exchange)
             return
-        name = exchange.target.decode("latin-1").removeprefix(client.CONTROL)
+        name = exchange.target.decode("latin-1").removeprefix(link.CONTROL)
         if name != "hello" and not hmac.compare_digest(
             exchange.named.get(b"x-cachelane-token", b""), self._token.encode()
         ):
@@ -181,7 +183,7 @@ class Daemon:
             self._announce()
             if self._detached:
                 configs.keep_as_last_good(self._service.saved)
-        return {"proof": client.proof(self._token, challenge, port), "version": VERSION, "detached": self._detached}
+        return {"proof": link.proof(self._token, challenge, port), "version": VERSION, "detached": self._detached}
 
     async def on_status(self) -> dict[str, Any]:
         service = self._service
@@ -264,7 +266,7 @@ def run(overrides: dict[str, Any], *, detached: bool, on_ready: Callable[[str], 
     except CacheLaneError as error:
         if "proxy.upstream_host" not in overrides:
             raise  # guessing could send a gateway's traffic to Anthropic
-        config = configs.Config(problem=str(error))
+        config = Config(problem=str(error))
     if config.stored and not config.problem:
         with suppress(OSError):
             configs.keep_as_last_good(config)

@@ -9,18 +9,18 @@ from dataclasses import asdict, dataclass, field
 from sqlite3 import Connection
 from typing import Any, NamedTuple
 
-from cachelane.core import recall
 from cachelane.core.models import ModelTable
 from cachelane.core.prompt import Prompt, fingerprint
 from cachelane.core.reply import Reply
-from cachelane.core.request import Request
+from cachelane.formats.request import Request
 from cachelane.planner import outcome
+from cachelane.planner.accounting.lessons import Lessons
+from cachelane.planner.forecast.habits import HORIZON, Habits
 from cachelane.planner.frozen import NOTHING_FROZEN, Decision, Frozen
-from cachelane.planner.habits import HORIZON, Habits
-from cachelane.planner.lessons import Lessons
 from cachelane.planner.state import Account, Conversation, Thread
 from cachelane.proxy.server import Headers
 from cachelane.proxy.storage import Change, Storage
+from cachelane.store import recall
 
 MOST_LANES, MOST_BODY_BYTES = 256, 32 << 20
 LaneKey = tuple[str, str, int]  # session, agent and root

@@ -9,7 +9,7 @@ import traceback
 from logging.handlers import RotatingFileHandler
 from typing import Any
 
-from cachelane.core import paths
+from cachelane.store import paths
 
 LOG_BYTES, LOG_FILES = 10 << 20, 5
 log = logging.getLogger("cachelane")

@@ -6,7 +6,8 @@ import asyncio
 import math
 
 from cachelane.core.reply import Reply
-from cachelane.planner import keepalive, outcome
+from cachelane.planner import outcome
+from cachelane.planner.moves import ping as keepalive
 from cachelane.proxy import wire
 from cachelane.proxy.lanes import Lane, Login
 from cachelane.proxy.logs import log

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 
-from cachelane.core.reply import ReplyReader
+from cachelane.formats.reply import ReplyReader
 from cachelane.proxy import wire
 from cachelane.proxy.logs import log
 from cachelane.proxy.server import Exchange

@@ -7,12 +7,10 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from cachelane.core import CacheLaneError, client_settings, files, ledger, paths, recall
-from cachelane.core import config as configs
+from cachelane.core import CacheLaneError
 from cachelane.core.config import Config
-from cachelane.core.models import load_usable_models
-from cachelane.planner.habits import Habits
-from cachelane.planner.lessons import Lessons
+from cachelane.planner.accounting.lessons import Lessons
+from cachelane.planner.forecast.habits import Habits
 from cachelane.planner.planning import Planner
 from cachelane.proxy import pings
 from cachelane.proxy.clock import Clock
@@ -23,7 +21,9 @@ from cachelane.proxy.server import Exchange
 from cachelane.proxy.storage import Storage
 from cachelane.proxy.traffic import Traffic
 from cachelane.proxy.upstream import Upstream, UpstreamError
-from cachelane.reports import telemetry
+from cachelane.store import client_settings, files, ledger, paths, recall, telemetry
+from cachelane.store import config as configs
+from cachelane.store.models import load_usable_models
 
 TRIM_SECONDS = 600
 

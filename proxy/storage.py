@@ -9,8 +9,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from cachelane.core import CacheLaneError, database
+from cachelane.core import CacheLaneError
 from cachelane.proxy.logs import log
+from cachelane.store import database
 
 T = TypeVar("T")
 Change = Callable[[sqlite3.Connection], object]

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from cachelane.core import ledger
 from cachelane.core.models import ModelTable
 from cachelane.core.reply import Reply
-from cachelane.core.request import Request, TooMuchToRead, parse
 from cachelane.core.turn import Turn, unaided_turn
 from cachelane.core.usage import TOKEN_CLASSES, Usage
-from cachelane.planner import explanation, keepalive, outcome
+from cachelane.formats.request import Request, TooMuchToRead, parse
+from cachelane.planner import explanation, outcome
+from cachelane.planner.moves import ping as keepalive
 from cachelane.planner.planning import Planner
 from cachelane.planner.state import Plan, Traits, presume_warm
 from cachelane.proxy import wire
@@ -23,6 +23,7 @@ from cachelane.proxy.lanes import Lane, Lanes, Lineage, Login, root_of
 from cachelane.proxy.logs import log
 from cachelane.proxy.server import Exchange
 from cachelane.proxy.storage import Storage
+from cachelane.store import ledger
 
 # More new input than this is read in a thread, so that other streams keep flowing.
 INLINE_BYTES, INLINE_TOKENS = 256 << 10, 80_000

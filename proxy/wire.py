@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from cachelane.core.prompt import ONE_HOUR
-from cachelane.core.request import Request
-from cachelane.core.rewrite import Changes, rewrite
-from cachelane.planner import counting
+from cachelane.formats.request import Request
+from cachelane.formats.rewrite import Changes, rewrite
+from cachelane.planner.accounting import counting
 from cachelane.planner.state import Plan, Traits
 from cachelane.proxy.server import Exchange, Headers
 

@@ -8,8 +8,7 @@ from collections import Counter
 from sqlite3 import Connection
 from typing import Any
 
-from cachelane.core import OWN_TOOL_PREFIX
-from cachelane.reports import words
+from cachelane.core import OWN_TOOL_PREFIX, words
 from cachelane.reports.audit_index import Facts
 from cachelane.reports.scan import EARLY_WINDOW
 

@@ -10,9 +10,10 @@ from typing import Any
 from cachelane.core import CacheLaneError
 from cachelane.core.config import Config
 from cachelane.core.usage import TOKEN_CLASSES
-from cachelane.reports import advice, sources
+from cachelane.reports import advice
 from cachelane.reports.audit_index import Index, Options
 from cachelane.reports.page import LONGEST_TIMELINE, MOST_SESSIONS
+from cachelane.simulate import sources
 
 _SAVED = "total(direct_usd - cachelane_usd)"
 

@@ -13,13 +13,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from cachelane.core import VERSION, CacheLaneError, database, files, paths
+from cachelane.core import VERSION, CacheLaneError
 from cachelane.core.config import Config
-from cachelane.core.models import ModelTable, load_models
+from cachelane.core.models import ModelTable
 from cachelane.core.prompt import fingerprint
-from cachelane.core.transcript import Reader
+from cachelane.formats.transcript import Reader
 from cachelane.planner.planning import Planner
-from cachelane.reports import scan, sources
+from cachelane.reports import scan
+from cachelane.simulate import sources
+from cachelane.store import database, files, paths
+from cachelane.store.models import load_models
 
 MOST_WORKERS, WORTH_SHARING_BYTES, HUGE_BYTES = 4, 4 << 20, 64 << 20
 _SCHEMA = f"""

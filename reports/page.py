@@ -7,8 +7,9 @@ import time
 from sqlite3 import Connection
 from typing import Any
 
-from cachelane.core.database import DAY
-from cachelane.reports import stats, words
+from cachelane.core import words
+from cachelane.store import stats
+from cachelane.store.database import DAY
 
 LONGEST_TIMELINE, MOST_SESSIONS, MOST_DAYS = 400, 50, 90
 

@@ -9,12 +9,12 @@ from typing import Any
 from cachelane.core import turn
 from cachelane.core.models import Model, ModelTable
 from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR
-from cachelane.core.transcript import Reader, Step
 from cachelane.core.usage import TOKEN_CLASSES, Usage
+from cachelane.formats.transcript import Reader, Step
 from cachelane.planner.planning import Planner
 from cachelane.planner.state import Traits
-from cachelane.reports.rebuilt import REWOUND, Rebuilder
-from cachelane.reports.replay import Direct, Proxied, Request
+from cachelane.simulate.rebuilt import REWOUND, Rebuilder
+from cachelane.simulate.replay import Direct, Proxied, Request
 
 # An earlier auto-compaction: its window, the buffer that the client keeps free, and what a compaction leaves behind.
 EARLY_WINDOW, COMPACTION_BUFFER, SUMMARY_TOKENS, AFTER_COMPACTION = 200_000, 33_000, 8_000, 50_000

@@ -3,9 +3,10 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from cachelane.core import config as configs
-from cachelane.core import paths
-from cachelane.proxy.client import OURS, Daemon
+from cachelane.core.config import Config, upstream_settings
+from cachelane.store import config as configs
+from cachelane.store import paths
+from cachelane.store.link import OURS, Daemon
 from tests.helpers import Mock, Rig, free_port, wait_until
 
 settings.register_profile(
@@ -30,7 +31,7 @@ def home(tmp_path, monkeypatch):
     assert paths.home().startswith(str(folder))
     yield folder
     if os.path.exists(paths.own(paths.DAEMON_PORT)):
-        daemon = Daemon(configs.Config().changed({"proxy.port": free_port()}))
+        daemon = Daemon(Config().changed({"proxy.port": free_port()}))
         if daemon.ask("stop")[0] == OURS:
             wait_until(lambda: daemon.ask()[0] != OURS)
 
@@ -44,7 +45,7 @@ def mock():
 @pytest.fixture
 def config(mock):
     """Saved settings that use a free port and the mock."""
-    saved = configs.Config().changed({"proxy.port": free_port()} | configs.upstream_settings(mock.url))
+    saved = Config().changed({"proxy.port": free_port()} | upstream_settings(mock.url))
     configs.save(saved)
     return saved
 

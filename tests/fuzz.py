@@ -12,7 +12,7 @@ def _view(request):
 
 
 def _chat():
-    from cachelane.demo.session import Chat
+    from cachelane.simulate.chat import Chat
 
     chat = Chat()
     chat.tools, chat.system = [{"name": "Read"}], ["é"]
@@ -23,8 +23,8 @@ def _chat():
 
 
 def request(data):
-    from cachelane.core.request import parse
-    from cachelane.core.rewrite import rewrite
+    from cachelane.formats.request import parse
+    from cachelane.formats.rewrite import rewrite
 
     try:
         fresh = parse(data)
@@ -37,7 +37,7 @@ def request(data):
 
 
 def read_reply(chunks, kind="text/event-stream", encoding=""):
-    from cachelane.core.reply import ReplyReader
+    from cachelane.formats.reply import ReplyReader
 
     reader = ReplyReader(kind, encoding)
     for chunk in chunks:
@@ -55,7 +55,7 @@ def reply(data):
 def transcript(data):
     from cachelane.core.config import Config
     from cachelane.core.models import Model, ModelTable
-    from cachelane.core.transcript import Reader
+    from cachelane.formats.transcript import Reader
     from cachelane.planner.planning import Planner
     from cachelane.reports.scan import COLUMNS, Scan
 
@@ -77,7 +77,7 @@ def mcp(data):
 
 
 def seeds():
-    from cachelane.demo.api import Api
+    from cachelane.simulate.api import Api
     from tests.transcripts import Transcript
 
     chat = _chat()

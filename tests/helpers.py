@@ -11,15 +11,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 
-from cachelane.core import config as configs
-from cachelane.core import database, paths, recall
-from cachelane.demo.api import Api, blocks_of
-from cachelane.demo.run import pass_time
-from cachelane.demo.session import Chat
+from cachelane.cli.demo_run import pass_time
 from cachelane.proxy.clock import Clock
 from cachelane.proxy.server import Server
 from cachelane.proxy.service import Service
-from cachelane.reports import stats
+from cachelane.simulate.api import Api, blocks_of
+from cachelane.simulate.chat import Chat
+from cachelane.store import config as configs
+from cachelane.store import database, paths, recall, stats
 
 ROOT = Path(__file__).resolve().parent.parent
 OLDER = "claude-opus-4-6"  # does not check prefixes

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from cachelane.core.request import parse
+from cachelane.formats.request import parse
 from cachelane.proxy.lanes import root_of
 from tests.helpers import ROOT
 
@@ -44,7 +44,7 @@ def test_the_planner_does_no_io():
 
 
 def test_quick_paths_import_nothing_heavy():
-    modules = "hooks.run", "hooks.post_tool", "hooks.statusline", "proxy.client", "cli.figures", "cli.parser"
+    modules = "hooks.run", "hooks.post_tool", "hooks.statusline", "store.link", "cli.figures", "cli.parser"
     script = f"import sys; before = set(sys.modules); import {', '.join('cachelane.' + m for m in modules)}; "
     loaded = subprocess.check_output([sys.executable, "-c", script + "print(*set(sys.modules) - before)"], text=True)
     assert not set(loaded.split()) & {"asyncio", "dataclasses", "httpx", "pathlib", "rich", "typing", "yaml"}

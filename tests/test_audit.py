@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from cachelane.core import paths
+from cachelane.store import paths
 from tests.helpers import cli, cli_json, own_files_content
 from tests.transcripts import START, Transcript
 

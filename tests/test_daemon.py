@@ -13,10 +13,9 @@ from pathlib import Path
 
 import pytest
 
-from cachelane.core import config as configs
-from cachelane.core import paths
-from cachelane.proxy import client
-from cachelane.proxy.client import ABSENT, FOREIGN, OURS, Daemon
+from cachelane.store import config as configs
+from cachelane.store import link, paths
+from cachelane.store.link import ABSENT, FOREIGN, OURS, Daemon
 from tests.helpers import CACHELANE, ROOT, cli, free_port, post, set_config, totals, wait_until
 from tests.test_relay import hello, raw, request_bytes
 
@@ -110,7 +109,7 @@ def test_it_gives_way_to_a_newer_version_without_cutting_a_reply(daemon, config,
         reply = pool.submit(post, config["proxy.port"], hello().body())
         wait_until(lambda: mock.requests)
         for version, replaced in ("0.0.1", False), ("999.0.0", True):
-            monkeypatch.setattr(client, "VERSION", version)
+            monkeypatch.setattr(link, "VERSION", version)
             assert daemon.ensure() == OURS and (pid_of(daemon) != old) is replaced
         release.set()
         assert reply.result().body == b"firstlast"
@@ -178,7 +177,7 @@ def test_a_new_port_opens_at_once_and_the_old_one_stays(daemon, config):
 
 
 def test_the_windows_lock_branch(monkeypatch, tmp_path):
-    from cachelane.core import files
+    from cachelane.store import files
 
     outcomes = [OSError(), None]
 

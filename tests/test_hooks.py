@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from cachelane.core import paths
 from cachelane.hooks import statusline
 from cachelane.planner import shrinkers
-from cachelane.proxy.client import ABSENT, OURS, Daemon
+from cachelane.store import paths
+from cachelane.store.link import ABSENT, OURS, Daemon
 from tests.helpers import CACHELANE, cli, cli_json, own_files_content, post, set_config, totals, wait_until
 from tests.test_relay import hello
 from tests.test_shrinking import NOISY, shrunk

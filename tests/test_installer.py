@@ -10,10 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from cachelane.core import config as configs
-from cachelane.core import paths
+from cachelane.core import config as rules
+from cachelane.core.config import upstream_settings
 from cachelane.installer import document, edits, install
-from cachelane.proxy.client import OURS, Daemon
+from cachelane.store import config as configs
+from cachelane.store import paths
+from cachelane.store.link import OURS, Daemon
 from tests.helpers import cli, cli_json, free_port, post, set_config
 from tests.transcripts import Transcript
 
@@ -286,7 +288,7 @@ def test_open_windows_outlast_a_purge_and_a_new_install_takes_the_daemon_back(da
 
 def test_a_daemon_that_outlived_a_purge_is_not_taken_for_a_stranger(daemon, config, monkeypatch):
     cli("uninstall", "--purge")
-    monkeypatch.setitem(configs.SETTINGS, "proxy.port", (config["proxy.port"], configs.SETTINGS["proxy.port"][1]))
+    monkeypatch.setitem(rules.SETTINGS, "proxy.port", (config["proxy.port"], rules.SETTINGS["proxy.port"][1]))
     install.install(install.Options())
     assert Daemon(config).ask()[0] == OURS
 
@@ -301,9 +303,9 @@ def test_doctor_names_a_fix_for_each_failure(files, mock):
 
     assert failures() == {"registration": "Run `cachelane install`."}
     cli("install")
-    set_config(configs.upstream_settings(mock.url))
+    set_config(upstream_settings(mock.url))
     assert "answered" in cli("doctor", "--probe") and "x-api-key" not in mock.last.headers
-    set_config(configs.upstream_settings(f"http://127.0.0.1:{free_port()}") | {"features.auto_proxy": False})
+    set_config(upstream_settings(f"http://127.0.0.1:{free_port()}") | {"features.auto_proxy": False})
     Path(paths.own(paths.DATABASE)).write_bytes(b"junk" * 999)
     Path(paths.own(paths.MODELS)).write_text("a: [")
     found = failures("--probe")

@@ -4,7 +4,7 @@ from datetime import timedelta
 import pytest
 from freezegun import freeze_time
 
-from cachelane.planner.habits import DELEGATE, TOOL, USER, Habits
+from cachelane.planner.forecast.habits import DELEGATE, TOOL, USER, Habits
 from cachelane.proxy import pings
 from cachelane.proxy.clock import Clock
 from tests.helpers import PLAN_LOGIN, Rig, marker_ttls, set_config, stood_down, totals, unmarked

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from cachelane.cli import parser
-from cachelane.core import paths
 from cachelane.core.config import SETTINGS
-from cachelane.core.models import load_models
+from cachelane.store import paths
+from cachelane.store.models import load_models
 from tests.claude_code import STARTING_ENV
 from tests.helpers import ROOT, cli, free_port, post, set_config
 from tests.test_audit import slow_day

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from cachelane.core import database
-from cachelane.demo.session import Chat
-from cachelane.reports import page, stats
+from cachelane.reports import page
+from cachelane.simulate.chat import Chat
+from cachelane.store import database, stats
 from tests.helpers import marker_ttls, set_config, totals, unmarked
 
 SHORT, LONG = {"type": "ephemeral"}, {"type": "ephemeral", "ttl": "1h"}

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 from mcp import Client, StdioServerParameters
 
-from cachelane.core import EXPAND_TOOL, paths
+from cachelane.core import EXPAND_TOOL
+from cachelane.store import paths
 from tests.helpers import cli, post, set_config
 from tests.test_relay import hello
 from tests.transcripts import Transcript

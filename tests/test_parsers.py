@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cachelane.core import spans
 from cachelane.core.prompt import ONE_HOUR
-from cachelane.core.request import parse
-from cachelane.core.rewrite import rewrite
+from cachelane.formats import spans
+from cachelane.formats.request import parse
+from cachelane.formats.rewrite import rewrite
 from tests import fuzz
 from tests.helpers import ROOT
 

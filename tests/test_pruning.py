@@ -6,11 +6,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cachelane.core import EXPAND_TOOL, paths
-from cachelane.core import config as configs
-from cachelane.demo.api import CLEARED, Api, Refusal, blocks_of, clear_tool_uses
-from cachelane.demo.session import Chat
-from cachelane.planner import counting, pruning
+from cachelane.core import EXPAND_TOOL
+from cachelane.core.config import upstream_settings
+from cachelane.planner.accounting import counting
+from cachelane.planner.moves import prune as pruning
+from cachelane.simulate.api import CLEARED, Api, Refusal, blocks_of, clear_tool_uses
+from cachelane.simulate.chat import Chat
+from cachelane.store import config as configs
+from cachelane.store import paths
 from tests.helpers import (
     OLDER,
     PLAN_LOGIN,
@@ -333,7 +336,7 @@ ACTIONS = st.lists(
 def test_history_is_never_rewritten_on_checking_models_and_changes_only_by_decision(actions, model, ttl):
     shutil.rmtree(paths.home())
     with Mock() as mock:
-        set_config(configs.upstream_settings(mock.url))
+        set_config(upstream_settings(mock.url))
         with Rig(mock) as rig:
             chat = rig.chat(4, model=model, ttl=ttl)
             seen, decided, output = unmarked(mock.last.seen["messages"]), totals()["pruned_blocks"], chat.text(50)

@@ -7,11 +7,12 @@ from contextlib import closing
 import anthropic
 import pytest
 
-from cachelane.core import EXPAND_TOOL, paths
-from cachelane.core import config as configs
-from cachelane.demo.api import CLEARED
-from cachelane.demo.session import Chat
-from cachelane.proxy.client import ABSENT, OURS, Daemon
+from cachelane.core import EXPAND_TOOL
+from cachelane.simulate.api import CLEARED
+from cachelane.simulate.chat import Chat
+from cachelane.store import config as configs
+from cachelane.store import paths
+from cachelane.store.link import ABSENT, OURS, Daemon
 from tests.claude_code import KEY, ClaudeCode, isolated, thinking, tool
 from tests.helpers import (
     DONE,

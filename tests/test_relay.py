@@ -8,8 +8,8 @@ import brotli
 import pytest
 import zstandard
 
-from cachelane.demo.session import Chat
 from cachelane.planner.planning import Planner
+from cachelane.simulate.chat import Chat
 from tests.helpers import DONE, OLDER, marker_ttls, own_files_content, post, set_config, stood_down, totals, wait_until
 
 CODECS = {"gzip": gzip.compress, "deflate": zlib.compress, "br": brotli.compress, "zstd": zstandard.compress}

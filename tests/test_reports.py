@@ -9,9 +9,9 @@ import time
 
 import pytest
 
-from cachelane.core import database, ledger, paths
 from cachelane.core.turn import Turn
 from cachelane.reports import experiment
+from cachelane.store import database, ledger, paths
 from tests.helpers import CACHELANE, PLAN_LOGIN, cli, cli_json, post
 from tests.test_audit import slow_day
 from tests.test_relay import hello

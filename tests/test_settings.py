@@ -4,11 +4,12 @@ from pathlib import Path
 
 import pytest
 
-from cachelane.core import VERSION, CacheLaneError, paths
-from cachelane.core import config as configs
-from cachelane.core.models import load_models
+from cachelane.core import VERSION, CacheLaneError
+from cachelane.core.config import Config, upstream_settings
 from cachelane.core.usage import Usage, read_usage
 from cachelane.planner import globs
+from cachelane.store import paths
+from cachelane.store.models import load_models
 from tests.helpers import Mock, cli, cli_json, set_config, totals
 
 OVERRIDE = """
@@ -65,7 +66,7 @@ def test_a_config_that_does_not_parse_is_never_overwritten():
 
 @pytest.mark.parametrize("url", ["https://api.anthropic.com", "http://[::1]:8080/a/b", "http://gw.example"])
 def test_upstream_urls_round_trip(url):
-    assert configs.Config().changed(configs.upstream_settings(url + "/")).upstream == url
+    assert Config().changed(upstream_settings(url + "/")).upstream == url
 
 
 @pytest.mark.parametrize(

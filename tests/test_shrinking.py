@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from cachelane.core import EXPAND_TOOL
 from cachelane.core.config import SHRINKERS
 from cachelane.core.prompt import read_block
-from cachelane.demo.session import Chat
 from cachelane.planner import shrinkers
-from cachelane.planner.repeats import Lines, Repeats
+from cachelane.planner.moves.repeats import Lines, Repeats
+from cachelane.simulate.chat import Chat
 from tests.helpers import OLDER, cli, cli_json, own_files_content, results, set_config, totals
 
 NOISY = "\n".join(f"\x1b[32mPASSED\x1b[0m secret_test_{number}" for number in range(60))

@@ -7,12 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from cachelane.core import config as configs
-from cachelane.core import database, ledger, paths, recall
 from cachelane.core.turn import Turn
 from cachelane.core.usage import Usage
 from cachelane.proxy import lanes
-from cachelane.reports import stats
+from cachelane.store import config as configs
+from cachelane.store import database, ledger, paths, recall, stats
 from tests.helpers import OLDER, clearing, cli, cli_json, set_config, totals
 
 DAY = 86400

@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 import trustme
 
-from cachelane.core import config as configs
-from cachelane.core import paths
+from cachelane.core.config import upstream_settings
 from cachelane.proxy import upstream
+from cachelane.store import config as configs
+from cachelane.store import paths
 from tests.helpers import CACHELANE, Mock, cli, free_port, post, set_config
 
 
@@ -36,7 +37,7 @@ def trust(monkeypatch, home, variable):
 
 
 def status_through(rig, url):
-    set_config(configs.upstream_settings(url))
+    set_config(upstream_settings(url))
     return rig.post(None, method="GET", path="/v1/models").status
 
 
@@ -122,5 +123,5 @@ def test_chains_behind_another_proxy(home, mock, config, daemon):
 
 def test_a_socks_proxy_is_named_as_the_cause(rig, monkeypatch):
     monkeypatch.setenv("HTTPS_PROXY", "socks5://127.0.0.1:9")
-    set_config(configs.upstream_settings("https://gateway.example"))
+    set_config(upstream_settings("https://gateway.example"))
     assert b"HTTPS_PROXY must name an HTTP proxy" in rig.post(None, method="GET", path="/").body

@@ -3,7 +3,7 @@
 import json
 from datetime import UTC, datetime
 
-from cachelane.demo.session import Chat
+from cachelane.simulate.chat import Chat
 
 START = datetime.now(UTC).timestamp() - 5 * 86400
 

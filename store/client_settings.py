@@ -1,6 +1,7 @@
 """The few things that CacheLane reads from Claude Code's own settings."""
 
-from cachelane.core import CacheLaneError, files, paths
+from cachelane.core import CacheLaneError
+from cachelane.store import files, paths
 
 DEFAULT_TRANSCRIPT_DAYS = 30
 

@@ -7,7 +7,7 @@ import os
 from sqlite3 import Connection
 
 from cachelane.core import CacheLaneError
-from cachelane.core.database import DAY, TOTALS
+from cachelane.store.database import DAY, TOTALS
 
 TYPE_CHECKING = False  # typing is slow to import in the status line
 if TYPE_CHECKING:

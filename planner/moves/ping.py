@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from cachelane.core.cache import Entry, look_up
 from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR
-from cachelane.planner import lessons
-from cachelane.planner.habits import HORIZON, NOTHING
+from cachelane.planner.accounting import lessons
+from cachelane.planner.forecast.habits import HORIZON, NOTHING
 from cachelane.planner.planning import Planner
 from cachelane.planner.protection import Protection
 from cachelane.planner.state import Plan, Thread

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from cachelane.core.prompt import ONE_HOUR
-from cachelane.core.request import Request
-from cachelane.core.spans import Scanner
+from cachelane.formats.request import Request
+from cachelane.formats.spans import Scanner
 
 Splice = tuple[int, int, bytes]
 Changes = dict[str, Any]  # members to set; None removes one

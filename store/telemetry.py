@@ -5,9 +5,9 @@ from __future__ import annotations
 from sqlite3 import Connection
 from typing import Any
 
-from cachelane.core import VERSION, recall
-from cachelane.core.database import DAY
-from cachelane.reports import stats
+from cachelane.core import VERSION
+from cachelane.store import recall, stats
+from cachelane.store.database import DAY
 
 
 def payload(db: Connection, now: float) -> dict[str, Any]:

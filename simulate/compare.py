@@ -10,14 +10,14 @@ from cachelane.core import CacheLaneError
 from cachelane.core.config import Config
 from cachelane.core.models import ModelTable
 from cachelane.core.prompt import CHARS_PER_TOKEN, FIVE_MINUTES, ONE_HOUR
-from cachelane.core.transcript import Reader
+from cachelane.formats.transcript import Reader
+from cachelane.planner.forecast.references import WRITING_TOOLS, References
+from cachelane.planner.moves.prune import Batch, Terms
 from cachelane.planner.planning import Planner
-from cachelane.planner.pruning import Batch, Terms
-from cachelane.planner.references import WRITING_TOOLS, References
 from cachelane.planner.state import Plan, Traits
-from cachelane.reports import sources
-from cachelane.reports.rebuilt import Rebuilder
-from cachelane.reports.replay import Direct, Proxied, Request
+from cachelane.simulate import sources
+from cachelane.simulate.rebuilt import Rebuilder
+from cachelane.simulate.replay import Direct, Proxied, Request
 
 POLICIES = "direct", "one_hour", "prune_every_turn", "cachelane", "clairvoyant"
 

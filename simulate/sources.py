@@ -7,8 +7,10 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from cachelane.core import CacheLaneError, paths, transcript
-from cachelane.core.transcript import SUFFIXES, Reader, Step
+from cachelane.core import CacheLaneError
+from cachelane.formats import transcript
+from cachelane.formats.transcript import SUFFIXES, Reader, Step
+from cachelane.store import paths
 
 Progress = Callable[[int], object]  # told of each stretch of bytes read
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from cachelane.core import EXPAND_TOOL
 from cachelane.core.models import DEFAULT_MODEL
-from cachelane.core.rewrite import dump
-from cachelane.demo.api import Json
+from cachelane.formats.rewrite import dump
+from cachelane.simulate.api import Json
 
 PAUSES = 0, 90, 420, 40, 900, 200, 9000, 60, 500  # seconds before each of the user's prompts
 _WORDS = ["self", "return", "value", "index", "total", "result", "error", "buffer", "config", "request", "items"]

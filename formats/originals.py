@@ -8,7 +8,7 @@ from typing import Any
 
 from cachelane.core import OWN_TOOL_PREFIX
 from cachelane.core.prompt import History, Use, as_blocks
-from cachelane.planner.references import WRITING_TOOLS
+from cachelane.planner.forecast.references import WRITING_TOOLS
 
 MOST_LISTED = 200
 RawBlock = Callable[[int], dict[str, Any]]

@@ -8,7 +8,8 @@ import os
 import sys
 import time
 
-from cachelane.core import VERSION, files, paths
+from cachelane.core import VERSION
+from cachelane.store import files, paths
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

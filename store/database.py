@@ -6,7 +6,8 @@ import os
 import sqlite3
 import time
 
-from cachelane.core import CacheLaneError, files, paths
+from cachelane.core import CacheLaneError
+from cachelane.store import files, paths
 
 TYPE_CHECKING = False  # typing is slow to import in the status line
 if TYPE_CHECKING:

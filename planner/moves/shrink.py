@@ -8,8 +8,8 @@ from cachelane.core import OWN_TOOL_PREFIX
 from cachelane.core.prompt import Prompt, Use
 from cachelane.planner import shrinkers
 from cachelane.planner.frozen import SHRINK, Decision, Frozen, sha
+from cachelane.planner.moves.repeats import Lines, Repeats
 from cachelane.planner.protection import EXCLUDED, Protection
-from cachelane.planner.repeats import Lines, Repeats
 
 _WAY_BACK = "; cachelane_expand returns the original"
 _WRITTEN = "content:\n"

@@ -6,7 +6,7 @@ import json
 from sqlite3 import Connection, Row
 
 from cachelane.core import CacheLaneError
-from cachelane.reports.stats import TOKENS, Scope
+from cachelane.store.stats import TOKENS, Scope
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -4,8 +4,8 @@
 from __future__ import annotations
 
 from cachelane.core.prompt import Prompt, Use
+from cachelane.planner.accounting.lessons import CONTEXT_EDITING, Lessons
 from cachelane.planner.frozen import Effect, Rules
-from cachelane.planner.lessons import CONTEXT_EDITING, Lessons
 
 READINGS = CLEARABLE, EMPTY_TOO, EVERY_USE = (
     "counting clearable uses",

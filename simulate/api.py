@@ -8,9 +8,9 @@ from typing import Any
 
 from cachelane.core.cache import MAX_MARKERS, Layout, PromptCache
 from cachelane.core.prompt import as_blocks
-from cachelane.core.request import parse
-from cachelane.core.rewrite import dump
 from cachelane.core.usage import Usage
+from cachelane.formats.request import parse
+from cachelane.formats.rewrite import dump
 
 Json = dict[str, Any]
 CLEARED = "[Tool result cleared]"

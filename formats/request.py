@@ -14,7 +14,7 @@ from typing import Any
 
 from cachelane.core import prompt as prompts
 from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR, Block, History, Prompt, as_blocks, read_block
-from cachelane.core.spans import Scanner
+from cachelane.formats.spans import Scanner
 
 _ATTRIBUTION = "x-anthropic-billing-header"
 _CACHE_KEY_FIELDS = "thinking", "tool_choice", "speed"

@@ -9,10 +9,12 @@ from cachelane.core.models import Model
 from cachelane.core.prompt import ONE_HOUR, Block, Prompt
 from cachelane.core.reply import Reply
 from cachelane.core.usage import Usage
-from cachelane.planner import keepalive, outcome, references
+from cachelane.planner import outcome
+from cachelane.planner.accounting.lessons import Lessons
+from cachelane.planner.forecast import references
+from cachelane.planner.forecast.habits import HORIZON
 from cachelane.planner.frozen import NOTHING_FROZEN
-from cachelane.planner.habits import HORIZON
-from cachelane.planner.lessons import Lessons
+from cachelane.planner.moves import ping as keepalive
 from cachelane.planner.planning import Planner
 from cachelane.planner.state import Account, Conversation, Plan, Thread, Traits
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from cachelane.core.cache import NOWHERE, Entry, Layout
 from cachelane.core.prompt import Prompt, Use, text_tokens
+from cachelane.planner.forecast.references import REMINDER, WRITING_TOOLS
 from cachelane.planner.frozen import CLEAR, CLEARED_TOKENS, STUB, Decision, Effect, Frozen, Rules, sha
 from cachelane.planner.protection import PROTECTED_TOOLS, Protection
-from cachelane.planner.references import REMINDER, WRITING_TOOLS
 from cachelane.planner.shrinkers import Cut
 
 SMALLEST_BATCH = 2000  # tokens

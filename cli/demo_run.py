@@ -8,16 +8,15 @@ import tempfile
 from typing import Any
 from unittest import mock
 
-from cachelane.core import database
 from cachelane.core.config import Config, upstream_settings
-from cachelane.core.models import load_models
-from cachelane.demo.api import Api, Json
-from cachelane.demo.session import Chat, working_day
 from cachelane.proxy.clock import Clock
 from cachelane.proxy.relay import read_whole
 from cachelane.proxy.server import Exchange, Server
 from cachelane.proxy.service import Service
-from cachelane.reports import stats
+from cachelane.simulate.api import Api, Json
+from cachelane.simulate.chat import Chat, working_day
+from cachelane.store import database, stats
+from cachelane.store.models import load_models
 
 TICK_SECONDS, EVENING_SECONDS = 10, 6 * 3600
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 from sqlite3 import Connection
 
-from cachelane.core import recall
-from cachelane.core.database import DAY, TOTALS
 from cachelane.core.turn import Turn
 from cachelane.core.usage import TOKEN_CLASSES
+from cachelane.store import recall
+from cachelane.store.database import DAY, TOTALS
 
 TURN_DAYS, MOST_TURNS, MOST_DETAILS = 90, 1_000_000, 10_000
 _TRIM_BATCH = 5000  # rows per call, so that no writer waits long

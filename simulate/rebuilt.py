@@ -7,7 +7,7 @@ from cachelane.core import EXPAND_TOOL
 from cachelane.core import prompt as prompts
 from cachelane.core.models import Model
 from cachelane.core.prompt import CHARS_PER_TOKEN, Block, History, Prompt
-from cachelane.core.transcript import Step, read_blocks
+from cachelane.formats.transcript import Step, read_blocks
 
 LARGEST_HEAD, OWN_TOOL_TOKENS, SMALLEST_PADDING = 20_000, 150, 200
 REWOUND = 0.9  # a prompt this much smaller than the last, without a compaction, was rewound

@@ -1,0 +1,1 @@
+"""What happened: the one baseline, the causes of misses, and the lessons drawn."""

@@ -1,0 +1,1 @@
+"""Replays transcripts through the planner and its rivals, and stands in for the API."""
