@@ -2,143 +2,140 @@
 
 from __future__ import annotations
 
+import os
 import sys
-import time
 from argparse import Namespace
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from pathlib import Path
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
 
-from cachelane.cli import figures, terminal
+from cachelane.cli import progress, terminal
 from cachelane.core import words
-from cachelane.core.models import DEFAULT_MODEL
+from cachelane.core.models import DEFAULT_MODEL, ModelTable
 from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR
-from cachelane.reports import audit, page
-from cachelane.reports.audit_index import Options
-from cachelane.simulate import sources
+from cachelane.reports import audit, history, tables
+from cachelane.reports.history import History
+from cachelane.simulate.sources import Progress
+from cachelane.store import client_settings, paths, transcripts
 from cachelane.store import config as configs
-from cachelane.store import paths
 from cachelane.store.models import load_models
 
-QUIET_SECONDS, MOST_ROWS = 0.5, 10
-MODELLED = "Savings are replayed against a model of the API, not live bills."
+if TYPE_CHECKING:  # the planner is imported only for a replay
+    from cachelane.reports.advice import Adviser
+    from cachelane.reports.trials import Setup
+
 _POLICY_NAMES = {
-    "direct": "Direct",
+    "direct": "Plain Claude Code",
     "one_hour": "1-hour setting",
+    "best_free_setting": "Best free setting",
     "prune_every_turn": "Prune every turn",
     "cachelane": "CacheLane",
-    "clairvoyant": "Clairvoyant bound",
+    "clairvoyant": "Pings and pruning, in hindsight",
 }
 
 
-@contextmanager
-def _progress(transcripts: list[Path]) -> Iterator[sources.Progress]:
-    """A bar appears only on a terminal, and only once the run has taken a while."""
-    started, done = time.monotonic(), 0
-    update: Callable[..., None] | None = None
-
-    def advance(size: int) -> None:
-        nonlocal done, update
-        done += size
-        if not update and time.monotonic() - started > QUIET_SECONDS and sys.stderr.isatty():
-            from rich.console import Console
-            from rich.progress import Progress
-
-            bar = stack.enter_context(Progress(console=Console(stderr=True), transient=True))
-            update = partial(
-                bar.update, bar.add_task("Reading", total=sum(path.stat().st_size for path in transcripts))
-            )
-        if update:
-            update(completed=done)
-
-    with ExitStack() as stack:
-        yield advance
+def is_subscription(options: Namespace) -> bool | None:
+    return bool(options.login == "subscription") if options.login else None
 
 
-def _print_bill(result: dict[str, Any]) -> None:
-    classes = (
-        (name, f"{count:,}", words.dollars(result["usd_by_token_class"][name]))
-        for name, count in result["tokens"].items()
-    )
-    terminal.table(classes, ("Token class", "Tokens", "Cost"))
-    for name in "model", "project", "day":
-        rows = result[f"by_{name}"]
-        shown = rows[-MOST_ROWS:] if name == "day" else rows[:MOST_ROWS]
-        title = name.capitalize() + f" ({MOST_ROWS} of {len(rows)})" * (len(rows) > MOST_ROWS)
-        terminal.table(
-            ((row[name], f"{row['requests']:,}", words.dollars(row["usd"])) for row in shown),
-            (title, "Requests", "Cost"),
-        )
+def _reading(found: list[str]) -> AbstractContextManager[Progress]:
+    return progress.bar("Reading", sum(map(os.path.getsize, found)))
 
 
-def _print(result: dict[str, Any], report: dict[str, Any]) -> None:
-    terminal.say(report["title"])
-    terminal.table(report["figures"])
-    _print_bill(result)
-    figures.print_causes(result["rebuilds_by_cause"])
-    if result["advice"]:
-        terminal.say("", "Advice, best first. Each figure stands alone: they do not add up.")
-    for number, advice in enumerate(result["advice"], 1):
-        terminal.say(f"{number}. {advice['title']}: saves {words.dollars(advice['usd'])}", f"   {advice['setting']}")
-        terminal.say(*[f"   {advice['trade_off']}"] * bool(advice["trade_off"]))
+def read(found: list[str], models: ModelTable, since: float) -> History:
+    with _reading(found) as advance:
+        past = history.read(found, models, advance, since)
+    torn, unknown = past.counts["torn_lines"], past.counts["unknown_records"]
+    skipped = [words.counted(torn, "torn or malformed line")] * bool(torn)
+    if skipped := skipped + [f"{words.counted(unknown, 'record')} of an unknown type"] * bool(unknown):
+        terminal.say(f"Skipped {', and '.join(skipped)}.", file=sys.stderr)
+    return past
+
+
+def adviser(past: History, models: ModelTable, setup: Setup, current: dict[str, Any]) -> Adviser:
+    from cachelane.reports import advice, trials
+
+    with progress.bar("Replaying", len(past.rows)) as advance:
+        return advice.Adviser(past, trials.run(past, configs.load(), models, setup, advance), setup, current)
+
+
+def _add_replay(result: dict[str, Any], past: History, models: ModelTable, options: Namespace) -> dict[str, Any]:
+    """Returns the advice, as `tune` has it."""
+    from cachelane.reports import trials
+
+    current, helped = client_settings.personal(), trials.helped_sessions()
+    setup = trials.Setup.of(current, is_subscription(options))
+    found = adviser(past, models, setup if options.login else setup._replace(ttl=None), current)
+    advice, fresh = found.report(), [session for session in past.sessions if session not in helped]
+    result |= {"replay": found.replay(fresh), "advice": advice["changes"], "advice_currency": advice["currency"]}
+    audit.add_savings(result, past, {session: found.saving(session) for session in fresh})
+    return advice
+
+
+def _print_replay(result: dict[str, Any], advice: dict[str, Any]) -> None:
+    from cachelane.cli import tune
+
+    terminal.say(*tune.change_lines(advice))
+    if not advice["enough_history"]:
+        terminal.say("", "That is too little history to advise any setting.")
     if result["replay"]:
-        terminal.say("", result["replay"]["verdict"], MODELLED)
-    if proxied := result["already_proxied_requests"]:
+        terminal.say("", result["replay"]["verdict"], words.MODELLED)
+    if helped := result["already_proxied_requests"]:
         terminal.say(
-            f"Not replayed: {words.counted(proxied, 'request')} that went through CacheLane. See `cachelane stats`."
+            f"Not replayed: {words.counted(helped, 'request')} that CacheLane worked on. See `cachelane stats`."
         )
-    if result["unpriced_requests"]:
-        terminal.say(f"Requests left out of the dollar figures, for want of a price: {result['unpriced_requests']:,}")
 
 
 def show(options: Namespace) -> None:
-    transcripts = sources.find(options.paths)
-    chosen = Options(not options.no_replay, options.login and options.login == "subscription", options.since)
-    with _progress(transcripts) as progress:
-        result = audit.run(transcripts, configs.load(), chosen, progress)
-    if any(skipped := result["skipped"].values()):
-        torn, unknown = map(words.counted, skipped, ("torn or malformed line", "record"))
-        print(f"Skipped {torn}, and {unknown} of an unknown type.", file=sys.stderr)
-    report = page.audited(result)
-    written = options.html and figures.write_page(report, options.html)
-    if options.json:
-        terminal.show_json({key: value for key, value in result.items() if key != "timeline"})
-        return
-    if result["requests"]:
-        _print(result, report)
-    else:
+    models = load_models()
+    past = read(transcripts.find(options.paths), models, options.since)
+    result = audit.bill(past, models)
+    if not options.json and result["requests"]:
+        terminal.say(f"Audit of {words.counted(result['files'], 'transcript')}")
+        terminal.table(tables.audit_figures(result))
+        for table in tables.of_audit(result):
+            terminal.table(table.rows, table.header)
+        sys.stdout.flush()  # the replay takes longer
+    elif not options.json:
         places = ", ".join(options.paths) or paths.claude("projects")
         terminal.say(f"No replies were found in {places}{' since then' * bool(options.since)}.")
-    if written:
-        terminal.say(f"Wrote {written}")
+    if result["usd"] and not options.no_replay:
+        advice = _add_replay(result, past, models, options)
+        if not options.json:
+            _print_replay(result, advice)
+    if options.html:
+        from cachelane.reports import page
+
+        written = page.write(page.audited(result), options.html)
+        terminal.say(f"Wrote {written}", file=sys.stderr if options.json else sys.stdout)
+    if options.json:
+        terminal.show_json({key: value for key, value in result.items() if key != "timeline"})
 
 
 def show_comparison(options: Namespace) -> None:
     from cachelane.simulate import compare
+    from cachelane.simulate.replay import Profile
 
-    transcripts, subscription = sources.find(options.paths), options.login == "subscription"
+    found, subscription = transcripts.find(options.paths), options.login == "subscription"
     ttl = ONE_HOUR if (options.ttl or ("1h" if subscription else "5m")) == "1h" else FIVE_MINUTES
-    profile = compare.Profile(options.model or DEFAULT_MODEL, subscription, ttl)
-    with _progress(transcripts) as progress:
-        result = compare.run(transcripts, configs.load(), load_models(), profile, progress)
+    profile = Profile(subscription, ttl, model=options.model or DEFAULT_MODEL)
+    with _reading(found) as advance:
+        result = compare.run(found, configs.load(), load_models(), profile, advance)
     if options.json:
         terminal.show_json(result)
         return
     counts = f"{words.counted(result['sessions'], 'session')} and {words.counted(result['requests'], 'request')}"
-    terminal.say(
-        f"{counts}, main threads only, priced as {result['model']} with a {result['login']} and a {result['ttl']} cache"
-    )
+    terminal.say(f"{counts}, priced as {result['model']} with a {result['login']} and a {result['ttl']} cache")
+    saved, title = ("quota_saved_pct", "Quota saved") if subscription else ("saved_pct", "Saved")
     rows = (
         (
             _POLICY_NAMES[name],
-            words.dollars(p["input_usd"]),
-            f"{p['saved_pct']}%",
+            words.dollars(p["usd"]),
+            f"{p[saved]}%",
             f"{p['worst_session']:.2f}x",
             p["refetches_per_100"],
         )
         for name, p in result["policies"].items()
     )
-    terminal.table(rows, ("Policy", "Input bill", "Saved", "Worst session", "Refetches per 100"))
-    terminal.say("", MODELLED)
+    terminal.table(rows, ("Policy", "Whole bill", title, "Worst session", "Extra refetches per 100"))
+    best = ", ".join(f"{name} = {value}" for name, value in result["best_free_setting"].items())
+    terminal.say("", f"The best free setting is {best}.", words.MODELLED)

@@ -12,16 +12,16 @@ def show(options: Namespace) -> None:
     if options.json:
         terminal.show_json(result)
         return
-    summary, bills = result["stats"], result["input_usd"]
+    summary, bills = result["stats"], result["usd"]
     terminal.say(f"A generated session on {result['model']}, sent through the real proxy to a mock of the API.")
     terminal.table(
         [
             ("Turns", summary["turns"]),
             ("Pings", summary["keepalive_counts"]["pings"]),
             ("Pruned blocks", summary["pruned_blocks"]),
-            ("Input bill, plain Claude Code", words.dollars(bills["direct"])),
-            ("Input bill, with CacheLane", words.dollars(bills["cachelane"])),
-            ("Saved", words.percent(result["saved_ratio"])),
+            ("Whole bill, plain Claude Code", words.dollars(bills["direct"])),
+            ("Whole bill, with CacheLane", words.dollars(bills["cachelane"])),
+            ("Saved", words.percent(result["saved_share"])),
         ]
     )
     terminal.say("", "These figures are generated, not yours. `cachelane audit` replays your own transcripts.")

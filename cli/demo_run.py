@@ -8,11 +8,14 @@ import tempfile
 from typing import Any
 from unittest import mock
 
+from cachelane.core.bill import DOLLARS
 from cachelane.core.config import Config, upstream_settings
+from cachelane.core.usage import Usage
 from cachelane.proxy.clock import Clock
 from cachelane.proxy.relay import read_whole
 from cachelane.proxy.server import Exchange, Server
 from cachelane.proxy.service import Service
+from cachelane.proxy.upstream import Route
 from cachelane.simulate.api import Api, Json
 from cachelane.simulate.chat import Chat, working_day
 from cachelane.store import database, stats
@@ -42,12 +45,12 @@ async def _run() -> dict[str, Any]:
     service = Service(Config(), upstream_settings(f"http://127.0.0.1:{await api.listen('127.0.0.1', 0)}"), clock)
     await service.start()
     proxy = Server(service.relay)
-    url = f"http://127.0.0.1:{await proxy.listen('127.0.0.1', 0)}"
+    route = Route(f"http://127.0.0.1:{await proxy.listen('127.0.0.1', 0)}", {})
     headers = [(name.encode(), value.encode()) for name, value in chat.headers().items()]
     for pause, reply[:] in working_day(chat):
         await pass_time(service, pause)
         direct.bill(body := chat.body())
-        async with service.upstream.open(url, b"POST", b"/v1/messages", headers, body) as response:
+        async with service.upstream.open(route, b"POST", b"/v1/messages", headers, body) as response:
             await read_whole(response)
     await pass_time(service, EVENING_SECONDS)  # the pings after the last request are paid for too
     await service.close()
@@ -55,16 +58,19 @@ async def _run() -> dict[str, Any]:
         server.stop_listening()
         await server.drained()
     model = load_models()[chat.model]
-    bills = {
-        name: sum(model.dollars(usage, clock.now()) or 0 for usage in side.bills)
+    inputs = {
+        name: sum(DOLLARS.price(model, usage, clock.now()) for usage in side.bills)
         for name, side in (("direct", direct), ("cachelane", proxied))
     }
     summary = database.read(lambda db: stats.summary(db, stats.Scope()))
+    output = DOLLARS.price(model, Usage(output=summary["tokens"]["output"]), clock.now())
     return {
         "generated": True,
         "model": chat.model,
-        "input_usd": bills,
-        "saved_ratio": 1 - bills["cachelane"] / bills["direct"],
+        "input_usd": inputs,
+        "usd": {name: bill + output for name, bill in inputs.items()},
+        "saved_ratio": 1 - inputs["cachelane"] / inputs["direct"],
+        "saved_share": 1 - (inputs["cachelane"] + output) / (inputs["direct"] + output),
         "stats": summary,
     }
 

@@ -42,8 +42,8 @@ def print_summary(summary: dict[str, Any]) -> None:
         )
     )
     terminal.table(words.summary_rows(summary))
-    if not summary["proxied_requests"]:
-        terminal.say("", "These turns were recorded by the hooks, and did not go through the proxy.")
+    if not summary["proxied_requests"] and not summary["plugin_requests"]:
+        terminal.say("", "Only the hooks saw these turns. `cachelane status` says what runs here.")
 
 
 def show_stats(options: Namespace) -> None:
@@ -77,7 +77,10 @@ def show_sessions(options: Namespace) -> None:
 
 
 def _print_plan(turn: dict[str, Any]) -> None:
-    terminal.table(((name, f"{tokens:,}") for name, tokens in turn["regions"].items()), ("Region", "Tokens"))
+    terminal.table(
+        ((words.REGION_NAMES[name], f"{tokens:,}") for name, tokens in turn["regions"].items()),
+        ("Part of the prompt", "Tokens"),
+    )
     markers = ((marker["at"], f"{marker['tokens']:,}", marker["ttl"], marker["by"]) for marker in turn["markers"])
     terminal.table(markers, ("Marker", "Prefix", "TTL", "Set by"))
     terminal.table(turn["results"].items(), ("Tool results", "Count"))
@@ -108,13 +111,17 @@ def show_turn(options: Namespace) -> None:
         f"Turn {turn['turn']} of {turn['turns']} in the main thread of {turn['session_id']}, "
         f"{words.moment(turn['at'])}, {turn['model']}"
     )
-    terminal.say(f"Paid {words.dollars(turn['paid_usd'])}, saved {words.dollars(turn['saved_usd'])}.")
+    terminal.say(f"Paid {words.dollars(turn['paid_usd'])}, {words.gain(turn['saved_usd'] or 0)}.")
     if turn["cause"]:
-        drift = f" ({turn['drift_region']}: {turn['drift_kind']})" * bool(turn["drift_kind"])
+        drift = f" ({turn['drift_kind']})" * bool(turn["drift_kind"])
         terminal.say(f"The cache was written again, for {words.dollars(turn['cause_usd'])}: {turn['cause']}{drift}.")
     predicted = turn.get("predicted", {})
     rows = (
-        (name, f"{predicted[name]:,}" if name in predicted else "unknown", f"{turn['actual'][name]:,}")
+        (
+            words.TOKEN_NAMES[name],
+            f"{predicted[name]:,}" if name in predicted else "unknown",
+            f"{turn['actual'][name]:,}",
+        )
         for name in stats.TOKENS[:4]
     )
     terminal.table(rows, ("Tokens", "Predicted", "Actual"))
@@ -128,39 +135,21 @@ def show_decisions(options: Namespace) -> None:
     terminal.show_json(read(lambda db: explain.recent_decisions(db, options.limit)))
 
 
-def print_causes(causes: list[dict[str, Any]]) -> None:
-    terminal.table(
-        ((row["cause"], f"{row['count']:,}", words.dollars(row["usd"])) for row in causes),
-        ("Cache rebuilds", "Times", "Cost"),
-    )
-
-
-def write_page(report: dict[str, Any], out: str | None) -> str:
-    from cachelane.reports import page
-
-    if not out:
-        os.makedirs(paths.cache_folder(), mode=0o700, exist_ok=True)
-    path = os.path.abspath(out or os.path.join(paths.cache_folder(), "report.html"))
-    with open(path, "wb") as file:
-        file.write(page.html(report))
-    return path
-
-
 def show_report(options: Namespace) -> None:
     import pathlib
     import sys
     import webbrowser
 
+    from cachelane.cli import audit
     from cachelane.reports import page
+    from cachelane.store.models import load_usable_models
 
-    summary, report = read(lambda db: (stats.summary(db, scope := _scope(db, options)), page.recorded(db, scope)))
+    scope = read(lambda db: _scope(db, options))
+    past = audit.read(read(lambda db: page.transcripts_of(db, scope)), load_usable_models(), scope.since)
+    summary, report = read(lambda db: (stats.summary(db, scope), page.recorded(db, scope, past)))
     print_summary(summary)
-    print_causes(report["causes"])
-    drift = (
-        (row["drift_region"], row["drift_kind"], row["count"], words.dollars(row["usd"])) for row in report["drift"]
-    )
-    terminal.table(drift, ("Drift in", "Likely kind", "Times", "Cost"))
-    path = write_page(report, options.out)
-    terminal.say("", f"Wrote {path}")
+    for table in report.tables:
+        terminal.table(table.rows, table.header)
+    terminal.say("", f"Wrote {(path := page.write(report, options.out))}")
     if not options.no_open and sys.stdout.isatty():
         webbrowser.open(pathlib.Path(path).as_uri())

@@ -2,20 +2,38 @@
 
 from __future__ import annotations
 
+import os
 from argparse import Namespace
 
 from cachelane.cli import terminal
 from cachelane.core.config import upstream_settings
+from cachelane.store import config as configs
+from cachelane.store.standing import Standing
 
 
 def install(options: Namespace) -> None:
     from cachelane.installer import install as installer
     from cachelane.installer.routing import Options
 
-    chosen = Options(options.dry_run, options.hooks_only, options.statusline, options.keep_base_url)
+    chosen = Options(options.dry_run, options.hooks_only, options.statusline, options.keep_base_url, options.proxy)
     terminal.say(*installer.install(chosen))
-    if not options.dry_run:
-        terminal.say("Start a new Claude Code window and work as usual. `cachelane stats` shows the result.")
+    if options.dry_run:
+        return
+    standing = Standing(configs.load(), os.getcwd())
+    terminal.say(standing.hands, *standing.switches())
+    if not standing.why["compaction at pauses"]:
+        terminal.say(
+            "When you step away from a long conversation, CacheLane may compact it. "
+            "`cachelane config set compaction.at_pauses false` turns that off."
+        )
+    later = (
+        "`cachelane status` shows what it saved"
+        if standing.has_key
+        else "`cachelane limits` shows where your limit goes"
+    )
+    terminal.say(
+        f"Next: work as usual in a new Claude Code window. Then {later}, and `cachelane tune` what more you could save."
+    )
 
 
 def uninstall(options: Namespace) -> None:
@@ -29,7 +47,7 @@ def doctor(options: Namespace) -> int:
 
     if options.forget:
         checkup.forget_lessons()
-    checks = checkup.run(probe=options.probe)
+    checks = checkup.run(probing=options.probe)
     healthy = all(check.status != checkup.FAIL for check in checks)
     if options.json:
         terminal.show_json({"ok": healthy, "checks": [check._asdict() for check in checks]})

@@ -13,9 +13,9 @@ from typing import Any
 
 from cachelane.cli import figures, terminal
 from cachelane.core import CacheLaneError, words
-from cachelane.reports import experiment, page
+from cachelane.reports import experiment
 from cachelane.store import config as configs
-from cachelane.store import database, link, stats
+from cachelane.store import database, explain, link, stats
 
 RECENT_TURNS, RENEWAL_SECONDS = 10, 5
 
@@ -24,7 +24,7 @@ def _running(db: Connection) -> dict[str, Any] | None:
     """This project's latest session, or else the latest of all."""
     here = stats.resolve(db, "session", None, os.getcwd())
     found = stats.sessions(db, here if here.session else stats.Scope(), 1)
-    return found[0] | {"recent": page.timeline(db, found[0]["session_id"], RECENT_TURNS)} if found else None
+    return found[0] | {"recent": explain.timeline(db, found[0]["session_id"], RECENT_TURNS)} if found else None
 
 
 def _session_lines(session: dict[str, Any] | None) -> list[str]:

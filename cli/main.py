@@ -3,7 +3,7 @@
 import os
 import sys
 
-from cachelane.core import CacheLaneError
+from cachelane.core import ByHand, CacheLaneError
 
 
 def main() -> int:
@@ -26,6 +26,9 @@ def main() -> int:
     except BrokenPipeError:  # piped into `head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
+    except ByHand as error:
+        terminal.say(f"cachelane: {error.args[0]}", *error.args[1].splitlines(), file=sys.stderr)
+        return 1
     except (CacheLaneError, OSError) as error:
         print(f"cachelane: {terminal.plain(str(error))}", file=sys.stderr)
         return 1

@@ -42,6 +42,12 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _dollars(text: str) -> float:
+    if not re.fullmatch(r"\$?(\d{1,9}\.?\d*|\.\d+)", text):
+        raise ArgumentTypeError(f"{text!r} is not an amount of dollars, such as 2.50")
+    return float(text.lstrip("$"))
+
+
 def _command(commands: Commands, name: str, target: str, summary: str, **flags: str) -> ArgumentParser:
     parser = commands.add_parser(name, help=summary, description=summary)
     parser.set_defaults(target=target)
@@ -73,15 +79,24 @@ _JSON = "print JSON"
 
 
 def _add_setup(commands: Commands) -> None:
-    _command(
+    install = _command(
         commands,
         "install",
         "lifecycle:install",
         "wire CacheLane into Claude Code",
         dry_run="show what would change",
-        hooks_only="record without a proxy",
         statusline="add the status line, unless you have your own",
         keep_base_url="leave ANTHROPIC_BASE_URL alone, for a proxy that sits in front of CacheLane",
+    ).add_mutually_exclusive_group()
+    install.add_argument("--hooks-only", action="store_true", help="only record, with no plugin and no proxy")
+    install.add_argument("--proxy", action="store_true", help="write the proxy's address into the settings")
+    _command(
+        commands,
+        "status",
+        "presence:show_status",
+        "what runs here, what is off, and what it saved",
+        json=_JSON,
+        limits="also show the limits",
     )
     _command(
         commands, "uninstall", "lifecycle:uninstall", "undo the install", purge="also delete CacheLane's own files"
@@ -111,8 +126,43 @@ def _add_settings(commands: Commands) -> None:
         globs = _command(commands, name, "settings:globs", summary, remove="remove the glob", list="list the globs")
         globs.add_argument("glob", nargs="?", metavar="GLOB")
         globs.set_defaults(key=f"classification.{name}")
-    _command(commands, "disable", "settings:disable", "stop pruning", all="only relay and record")
+    _command(commands, "disable", "settings:disable", "stop pruning", all="stop everything but recording")
     _command(commands, "enable", "settings:enable", "undo `disable`", all="accepted for symmetry; `enable` undoes both")
+
+
+def _add_savers(commands: Commands) -> None:
+    _command(commands, "limits", "presence:show_limits", "where a subscription's limits go", json=_JSON)
+    tune = _command(
+        commands,
+        "tune",
+        "tune:show",
+        "find and apply better Claude Code settings",
+        json=_JSON,
+        settings_only="assume neither plugin nor proxy",
+    )
+    _add_transcripts(tune)
+    _add_since(tune)
+    tune.add_argument("--model", metavar="ID", help="price every session as this model")
+    action = tune.add_mutually_exclusive_group()
+    action.add_argument("--apply", nargs="*", metavar="NAME", help="write the free changes, and any that you name")
+    action.add_argument("--undo", action="store_true", help="take back what --apply wrote")
+
+
+def _add_teams(commands: Commands) -> None:
+    job = _command(commands, "run", "job:run", "run one command behind a private proxy")
+    job.add_argument("--summary", metavar="FILE", help="write the figures there, as JSON")
+    job.add_argument("--budget", type=_dollars, metavar="USD", help="refuse requests once this is spent")
+    job.add_argument("--upstream", metavar="URL", help="default: the command's present base URL")
+    job.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...")
+    export = _command(
+        commands, "export", "team:export", "write your figures for a team", hash_projects="hide the projects' names"
+    )
+    export.add_argument("--out", required=True, metavar="FILE", help="ending in .csv or .jsonl")
+    export.add_argument("--name", metavar="WHO", help="default: your login name")
+    _add_since(export)
+    rollup = _command(commands, "rollup", "team:rollup", "merge exports", json=_JSON)
+    rollup.add_argument("files", nargs="+", metavar="FILE")
+    rollup.add_argument("--html", metavar="FILE", help="also write the HTML report")
 
 
 def _add_figures(commands: Commands) -> None:
@@ -153,7 +203,7 @@ def _add_benchmarks(commands: Commands) -> None:
         metavar="KIND", required=True
     )
     compare = _command(
-        benchmarks, "compare", "audit:show_comparison", "replay transcripts under five policies", json=_JSON
+        benchmarks, "compare", "audit:show_comparison", "replay transcripts under several policies", json=_JSON
     )
     _add_transcripts(compare)
     compare.add_argument("--model", help="price every session as this model; default: Claude Code's default")
@@ -175,12 +225,12 @@ def build() -> ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"cachelane {VERSION}")
     commands = parser.add_subparsers(metavar="COMMAND")
-    for add in _add_setup, _add_figures, _add_benchmarks, _add_settings:
+    for add in _add_setup, _add_savers, _add_figures, _add_teams, _add_benchmarks, _add_settings:
         add(commands)
     commands.add_parser("statusline", help="one line for Claude Code's status bar")
     _command(commands, "mcp", "lifecycle:mcp", "the MCP server (Claude Code runs this)")
     hook = commands.add_parser("hook", help="a hook (Claude Code runs these)")
-    hook.add_argument("event", choices=("session-start", "pre-turn", "post-turn", "session-end", "post-tool"))
+    hook.add_argument("event", choices=("session-start", "pre-turn", "post-turn", "session-end", "post-tool", "event"))
     return parser
 
 

@@ -10,10 +10,11 @@ from argparse import Namespace
 from typing import Any
 
 from cachelane.cli import terminal
-from cachelane.core import CacheLaneError
+from cachelane.core import CacheLaneError, words
 from cachelane.core.config import SETTINGS, Config, upstream_settings, with_changes
 from cachelane.store import config as configs
-from cachelane.store import database, files, link, paths, telemetry
+from cachelane.store import database, files, health, link, paths, telemetry
+from cachelane.store.standing import Standing
 
 
 def _save(changes: dict[str, Any]) -> Config:
@@ -55,19 +56,30 @@ def _parsed(key: str, text: str) -> Any:
         return text  # the setting's own check says what it expects
 
 
+def _last_good() -> Config:
+    try:
+        return configs.load_or_last_good()
+    except CacheLaneError:  # `config set` is how a bad value is corrected
+        return Config()
+
+
 def change(options: Namespace) -> None:
     key = options.key
     changes = upstream_settings(options.value) if key == "proxy.upstream" else {key: _parsed(key, options.value)}
-    moves = key in ("proxy.host", "proxy.port")
-    if moves and link.Daemon(moved := configs.load_or_last_good().changed(changes)).ask()[0] == link.FOREIGN:
-        raise CacheLaneError(link.port_conflict(moved))
+    before, moves = _last_good(), key in ("proxy.host", "proxy.port")
+    if moves and link.Daemon(moved := before.changed(changes)).ask_at(moved["proxy.port"])[0] == link.FOREIGN:
+        raise CacheLaneError(link.port_conflict(moved.base_url))
+    if is_upstream := key.startswith("proxy.upstream"):  # from now on it is the user's choice, not an adopted one
+        changes |= {
+            f"installs.{name}": other | {"adopted": None} for name, other in before.stored.get("installs", {}).items()
+        }
     config = _save(changes)
-    terminal.say(*(f"{name} = {json.dumps(config[name], ensure_ascii=False)}" for name in changes))
-    if moves:
+    terminal.say(*(f"{name} = {json.dumps(config[name], ensure_ascii=False)}" for name in changes if name in SETTINGS))
+    if moves or is_upstream:
         from cachelane.installer import install
 
         link.Daemon(config).ask("status")  # it opens the new address before any window is sent there
-        terminal.say(*install.follow_address(config))
+        terminal.say(*install.follow(before, config))
 
 
 def keepalive(options: Namespace) -> None:
@@ -95,25 +107,19 @@ def globs(options: Namespace) -> None:
 
 
 def _say_what_is_on(config: Config) -> None:
-    if config["proxy.relay_only"]:
-        terminal.say("The proxy now only relays and records. `cachelane enable` undoes this.")
-        return
-    parts = {
-        "pruning": config["pruner.enabled"],
-        "keepalive": config["keepalive.policy"] != "off",
-        "shrinking": config.shrinkers,
-        "cache markers": True,
-        "recording": True,
-    }
-    off = [name for name, on in parts.items() if not on]
-    terminal.say(
-        f"On: {', '.join(name for name in parts if name not in off)}." + f" Off: {', '.join(off)}." * bool(off)
-    )
+    standing = Standing(config, os.getcwd())
+    terminal.say(standing.hands, *standing.switches())
 
 
 def disable(options: Namespace) -> None:
     _say_what_is_on(_save({"proxy.relay_only": True} if options.all else {"pruner.enabled": False}))
-    terminal.say("A conversation that was pruned gets everything back, and writes its cache again once.")
+    count, cost = database.read(lambda db: health.restoring_cost(db, time.time()))
+    if count:
+        terminal.say(
+            f"What was pruned from {words.counted(count, 'warm conversation')} comes back, and caching it again costs "
+            f"about {words.dollars(cost)}."
+        )
+    terminal.say("`cachelane enable` undoes this.")
 
 
 def enable(_: Namespace) -> None:

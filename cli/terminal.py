@@ -5,10 +5,14 @@ from __future__ import annotations
 import json
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Sequence
+    from typing import TextIO
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-_FIGURE = re.compile(r"-?\$?[\d,.]+[%x]?|unknown")
+_FIGURE = re.compile(r"-?\$?[\d,.]+[%x]?|unknown|")
 
 
 def plain(text: str) -> str:
@@ -20,9 +24,9 @@ def _width(text: str) -> int:
     return len(text) + sum(unicodedata.east_asian_width(character) in "WF" for character in text)
 
 
-def say(*lines: str) -> None:
+def say(*lines: str, file: TextIO | None = None) -> None:
     for line in lines:
-        print(plain(line))
+        print(plain(line), file=file)
 
 
 def show_json(value: object) -> None:

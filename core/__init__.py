@@ -1,9 +1,15 @@
-"""The request view, cache model, model table, transcript reader, config and store."""
+"""Pure values: the prompt, the cache model, the models, the settings, and a Bill and its Tariff."""
 
-VERSION = "0.1.0"
-EXPAND_TOOL = "mcp__cachelane__cachelane_expand"
-OWN_TOOL_PREFIX = "mcp__cachelane__"
+VERSION = "0.2.0"
+# Claude Code names our tools by the MCP server, which is either the user's own or the marketplace plugin's.
+OWN_TOOL_PREFIXES = "mcp__cachelane__", "mcp__plugin_cachelane_cachelane__"
+EXPAND_TOOLS = tuple(prefix + "cachelane_expand" for prefix in OWN_TOOL_PREFIXES)
+EXPAND_TOOL = EXPAND_TOOLS[0]
 
 
 class CacheLaneError(Exception):
     """A problem that the user can fix. The message names the cause."""
+
+
+class ByHand(CacheLaneError):
+    """A file could not be written. The arguments are the message, and the lines to add by hand."""

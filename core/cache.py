@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from bisect import bisect_right, insort
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR, Prompt, link
 from cachelane.core.usage import Usage
@@ -61,6 +61,9 @@ class Entry(NamedTuple):
     expires: float
 
 
+CacheState = tuple[list[Entry], list[Entry], float]
+
+
 class Lookup(NamedTuple):
     """How far a request is read, written for an hour, and written at all."""
 
@@ -95,12 +98,8 @@ class PromptCache:
         self.entries = sorted(entries)
         self._passed, self._read_at = list(passed), read_at  # earlier turns' entries, all renewed by the last read
 
-    def state(self) -> list[Any]:
-        return [self.entries, self._passed[:], self._read_at]
-
-    @staticmethod
-    def of(state: list[Any]) -> PromptCache:
-        return PromptCache(map(Entry._make, state[0]), map(Entry._make, state[1]), state[2])
+    def state(self) -> CacheState:
+        return self.entries, self._passed[:], self._read_at
 
     def live(self, layout: Layout, now: float) -> list[Entry]:
         """The unexpired entries that hold a prefix of `layout`, shortest first."""

@@ -58,10 +58,15 @@ SETTINGS: dict[str, tuple[Any, Rule]] = {
     "proxy.cache_ttl": ("auto", _one_of("auto", "5m", "1h")),
     "proxy.relay_only": (False, _SWITCH),
     "thresholds.cache_min_tokens": (1024, _whole(0, 10_000_000)),
+    "compaction.at_pauses": (True, _SWITCH),
+    "compaction.when_large": (True, _SWITCH),
+    "tools.defer": (True, _SWITCH),
+    "features.plugin_uses_proxy": (True, _SWITCH),
     "features.auto_proxy": (True, _SWITCH),
     "compression.enabled": (True, _SWITCH),
     **{f"compression.{name}": (True, _SWITCH) for name in SHRINKERS},
     "telemetry.opt_in": (False, _SWITCH),
+    "telemetry.otlp": (False, _SWITCH),
     "telemetry.endpoint": ("", _text("an http(s) URL, or empty", r"(https?://\S+)?")),
 }
 
@@ -117,7 +122,7 @@ class Config:
 def with_changes(stored: dict[str, Any], changes: dict[str, Any]) -> Config:
     stored = dict(stored)
     for key, value in changes.items():
-        section, name = key.split(".")
+        section, name = key.split(".", 1)
         stored[section] = (stored[section] if isinstance(stored.get(section), dict) else {}) | {name: value}
     return Config(stored)
 

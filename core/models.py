@@ -1,19 +1,26 @@
-"""The model table: prices and cache rules, from the shipped YAML and the user's overrides."""
+"""What is known of each model: its prices, and how its cache and its client behave."""
 
 from __future__ import annotations
 
 import math
 import re
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from cachelane.core.usage import Usage
 
-FAST_MULTIPLIER = 2
 DEFAULT_MODEL = "claude-opus-5-6"
-_DECORATION = re.compile(r"^(?:[\w-]+\.)?anthropic[./]|(?:[-@]\d{8})?(?:-v\d(?::\d)?)?(?:\[1m\])?$")
+LARGEST_CONTEXT, DEFAULT_WINDOW, COMPACTION_BUFFER = 1_000_000, 400_000, 33_000
+_ID = re.compile(
+    r"(?:.*/)?(?:(?P<region>[a-z-]+)\.(?=anthropic\.))?(?:anthropic\.)?(?P<name>.*?)"
+    r"(?:-v\d(?=@))?(?:[-@](?:\d{8}|latest|default))?(?:-v\d(?::\d)?)?(?P<wide>\[1m\])?",
+    re.DOTALL,
+)
 
 
 class Prices(NamedTuple):
+    """Dollars per million tokens."""
+
     input: float
     output: float
     write_5m: float
@@ -30,63 +37,57 @@ class Prices(NamedTuple):
 
 
 # A model without a price is planned with the dearest reads, which makes pings rarest.
-UNPRICED_RATES = Prices(1, 5, 1.25, 2, 0.1)
+UNPRICED = Prices(1, 5, 1.25, 2, 0.1)
 
 
+@dataclass(frozen=True, slots=True)
 class Model:
     """The defaults are the cautious ones, and describe a model that the table lacks."""
 
-    def __init__(
-        self,
-        prices: Prices | None = None,
-        min_prefix: int = 1024,
-        checks_prefix: bool = True,
-        keeps_thinking: bool = True,
-        chars_per_token: float = 2.5,
-        us_multiplier: float = 1.1,
-        compacts_at: float = 367_000,
-        long_above: float = math.inf,
-        long_prices: Prices | None = None,
-        earlier_until: float = 0,
-        earlier_prices: Prices | None = None,
-    ) -> None:
-        self.prices, self.min_prefix, self.checks_prefix = prices, min_prefix, checks_prefix
-        self.keeps_thinking, self.chars_per_token, self.us_multiplier = keeps_thinking, chars_per_token, us_multiplier
-        self.compacts_at = compacts_at
-        self.long_above, self.long_prices = long_above, long_prices
-        self.earlier_until, self.earlier_prices = earlier_until, earlier_prices
-        # Prices in cost units, where one uncached input token costs 1.
-        self.rates = Prices._make(price / prices.input for price in prices) if prices else UNPRICED_RATES
+    name: str = ""
+    prices: Prices | None = None
+    min_prefix: int = 1024
+    checks_prefix: bool = True
+    keeps_thinking: bool = True
+    chars_per_token: float = 2.5
+    fast_multiplier: float = 2
+    us_multiplier: float = 1.1
+    regional_multiplier: float = 1.1
+    context: int = LARGEST_CONTEXT
+    compacts_at: int = DEFAULT_WINDOW - COMPACTION_BUFFER
+    long_above: float = math.inf
+    long_prices: Prices | None = None
+    earlier_until: float = 0
+    earlier_prices: Prices | None = None
+    is_regional: bool = False  # named by a cloud's regional id
 
-    def prices_for(self, usage: Usage, at: float) -> Prices | None:
-        """Dollars per million tokens for this request, or None for a model without a price."""
-        prices = self.prices
+    def prices_for(self, usage: Usage, at: float) -> Prices:
+        prices = self.prices or UNPRICED
         if at < self.earlier_until:
             prices = self.earlier_prices or prices
-        if usage.prompt > self.long_above:
-            prices = self.long_prices or prices
-        if prices and (usage.fast or usage.us_only):
-            factor = (FAST_MULTIPLIER if usage.fast else 1) * (self.us_multiplier if usage.us_only else 1)
-            return Prices._make(price * factor for price in prices)
+        if self.long_prices and usage.prompt > self.long_above:
+            prices = self.long_prices
+        if usage.fast or usage.us_only or self.is_regional:
+            place = self.regional_multiplier if self.is_regional else self.us_multiplier if usage.us_only else 1
+            return Prices._make(price * place * (self.fast_multiplier if usage.fast else 1) for price in prices)
         return prices
-
-    def dollars(self, usage: Usage, at: float) -> float | None:
-        prices = self.prices_for(usage, at)
-        return (prices.of_prompt(usage) + usage.output * prices.output) / 1e6 if prices else None
-
-    def rebuild_dollars(self, usage: Usage, tokens: int, at: float) -> float:
-        """What it cost to write `tokens` of this request again, over reading them."""
-        prices = self.prices_for(usage, at)
-        if not prices or not usage.written:
-            return 0.0
-        write = (usage.cache_write_5m * prices.write_5m + usage.cache_write_1h * prices.write_1h) / usage.written
-        return min(tokens, usage.written) * (write - prices.read) / 1e6
 
 
 class ModelTable(dict[str, Model]):
     def __missing__(self, name: str) -> Model:
-        """Ids match exactly, once a date or platform prefix is gone: `claude-opus-5` is not `claude-opus-5-5`."""
-        return self.get(_DECORATION.sub("", name), UNKNOWN_MODEL)
+        """Ids match exactly, once a date or a platform's dress is gone: `claude-opus-5` is not `claude-opus-5-5`."""
+        parts = _ID.fullmatch(name)
+        assert parts  # every part of the pattern is optional
+        bare = parts["name"].replace(".", "-")
+        model = self.get(parts["name"]) or self.get(bare) or self.get(bare.removesuffix("-0")) or Model()
+        model = replace(model, name=name, is_regional=parts["region"] not in (None, "global"))
+        if parts["wide"] and model.context < LARGEST_CONTEXT:
+            model = replace(model, context=LARGEST_CONTEXT, compacts_at=LARGEST_CONTEXT - COMPACTION_BUFFER)
+        if len(self) < 1000:  # names come from outside
+            self[name] = model
+        return model
 
-
-UNKNOWN_MODEL = Model()
+    def serving(self, asked: str, answered: str) -> Model:
+        """Only the id that was asked for shows a region, and only the answer names what a deployment runs."""
+        first, second = self[asked], self[answered or asked]
+        return first if asked and (first.prices == second.prices or not second.prices) else second

@@ -11,12 +11,13 @@ from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
 
-from cachelane.core import OWN_TOOL_PREFIX
+from cachelane.core import EXPAND_TOOLS, OWN_TOOL_PREFIXES
 
 FIVE_MINUTES, ONE_HOUR = 300, 3600
 # Sizes are estimates. Each conversation scales them by the usage that comes back.
 CHARS_PER_TOKEN, BLOCK_TOKENS, IMAGE_TOKENS, SIGNATURE_CHARS_PER_TOKEN = 3, 20, 1500, 5
 MARKABLE = frozenset({"tool", "text", "image", "document", "tool_use", "tool_result"})
+WRITING_TOOLS = "Edit", "MultiEdit", "NotebookEdit", "Write"
 _PATH_FIELDS = "file_path", "notebook_path", "path"
 _MASK = (1 << 63) - 1
 
@@ -229,10 +230,17 @@ class Prompt:
 
     @property
     def own_tool_tokens(self) -> int:
-        return sum([block.tokens for block in self.head if block.tool.startswith(OWN_TOOL_PREFIX)])
+        return sum([block.tokens for block in self.head if block.tool.startswith(OWN_TOOL_PREFIXES)])
 
-    def offers(self, tool: str) -> bool:
-        return any(block.tool == tool for block in self.head)
+    @property
+    def offers_expand(self) -> bool:
+        return any(block.tool in EXPAND_TOOLS for block in self.head)
+
+    @property
+    def root(self) -> int:
+        """Names a conversation by its model and first message. Stored decisions are found by it."""
+        first = next((index for index, block in enumerate(self.blocks[:64]) if block.message), None)
+        return fingerprint(self.model, str(self.blocks[min(63, self.last) if first is None else first - 1].chain))
 
     @property
     def tip(self) -> tuple[int, int]:

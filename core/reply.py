@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-from cachelane.core.usage import Usage
+from collections.abc import Iterable
+
+from cachelane.core.usage import Billed, Usage
 
 
 class Reply:
-    """What a reply said. `usage` stays None until the API has reported any."""
+    """`billed` stays None until the API has reported any usage."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self, billed: Billed | None = None, calls: Iterable[tuple[str, str]] = (), whole: bool = False
+    ) -> None:
         self.id = self.model = self.error = ""
-        self.usage: Usage | None = None
-        self.calls: dict[str, str] = {}  # tool-use id to tool name
+        self.billed, self.whole = billed, whole
+        self.calls = dict(calls)  # tool-use id to tool name
         self.cleared_uses = self.cleared_tokens = 0
-        self.whole = False
+
+    @property
+    def usage(self) -> Usage | None:
+        return self.billed.usage if self.billed else None

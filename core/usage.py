@@ -1,13 +1,23 @@
-"""Token counts, as the API reports them."""
+"""Token counts, as the API reports them, and what a reply is billed for."""
 
 from typing import Any, NamedTuple
 
 MOST_TOKENS = 10**10
+# A refusal before any output is free, except in these categories.
+_BILLED_REFUSALS = "bio", "frontier_llm", "reasoning_extraction"
 
 
 def count(value: object) -> int:
     """A reported count, or 0 for anything that cannot be one."""
     return value if type(value) is int and 0 <= value < MOST_TOKENS else 0
+
+
+def as_object(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def as_objects(value: object) -> list[dict[str, Any]]:
+    return [as_object(item) for item in value] if isinstance(value, list) else []
 
 
 class Usage(NamedTuple):
@@ -18,6 +28,7 @@ class Usage(NamedTuple):
     output: int = 0
     fast: bool = False
     us_only: bool = False
+    searches: int = 0
 
     @property
     def prompt(self) -> int:
@@ -27,23 +38,30 @@ class Usage(NamedTuple):
     def written(self) -> int:
         return self.cache_write_5m + self.cache_write_1h
 
-    def plus(self, *, read: int = 0, written: int = 0, long: bool = False) -> "Usage":
-        return self._replace(
-            cache_read=self.cache_read + read,
-            cache_write_5m=self.cache_write_5m + written * (not long),
-            cache_write_1h=self.cache_write_1h + written * long,
-        )
+    def like(
+        self, *, read: float = 0, written: float = 0, long: bool = False, input: int = 0, output: int = 0
+    ) -> "Usage":
+        """Other counts, at the same speed and place."""
+        short, hour = (0, int(written)) if long else (int(written), 0)
+        return Usage(input, int(read), short, hour, output, self.fast, self.us_only)
 
 
+NO_USAGE = Usage()
 TOKEN_CLASSES = Usage._fields[:5]
 
 
+class Billed(NamedTuple):
+    """What one reply costs: its own usage, and the work that the API bills beside it."""
+
+    usage: Usage
+    context: int  # the prompt's size, which a loop of server tools reports several times over
+    extras: tuple[tuple[str, Usage], ...] = ()  # by model; an empty name is the reply's own
+
+
 def read_usage(raw: dict[str, Any]) -> Usage:
-    tiers = raw.get("cache_creation")
-    short = long = 0
-    if isinstance(tiers, dict):
-        short, long = count(tiers.get("ephemeral_5m_input_tokens")), count(tiers.get("ephemeral_1h_input_tokens"))
-    usage = Usage(
+    tiers, tools = as_object(raw.get("cache_creation")) or raw, raw.get("server_tool_use")
+    short, long = count(tiers.get("ephemeral_5m_input_tokens")), count(tiers.get("ephemeral_1h_input_tokens"))
+    return Usage(
         count(raw.get("input_tokens")),
         count(raw.get("cache_read_input_tokens")),
         max(short, count(raw.get("cache_creation_input_tokens")) - long),  # server tools write outside the split
@@ -51,10 +69,40 @@ def read_usage(raw: dict[str, Any]) -> Usage:
         count(raw.get("output_tokens")),
         raw.get("speed") == "fast",
         raw.get("inference_geo") == "us",
+        count(as_object(tools).get("web_search_requests")) if tools else 0,
     )
-    iterations = raw.get("iterations")
-    for step in iterations if isinstance(iterations, list) else ():
-        if isinstance(step, dict) and step.get("type") == "compaction":  # billed, but left out of the totals
-            extra = read_usage(step | {"iterations": None})
-            usage = Usage._make([a + b for a, b in zip(usage[:5], extra, strict=False)] + list(usage[5:]))
-    return usage
+
+
+def read_billed(raw: dict[str, Any], refusal: str | None = None, declined: tuple[str, ...] = ()) -> Billed:
+    """`refusal` is the category if the reply is one, and `declined` those of the attempts that a fallback replaced."""
+    usage, steps = read_usage(raw), raw.get("iterations")
+    context, extras = usage.prompt, []
+    if steps and (steps := as_objects(steps)) and (len(steps) > 1 or steps[0].get("type") != "message"):
+        served_by = next((step.get("model") for step in steps if step.get("type") == "fallback_message"), None)
+        categories = iter(declined)
+        for step in steps:
+            kind, model = step.get("type"), str(step.get("model") or "")
+            part = read_usage(step)._replace(fast=usage.fast and kind == "compaction", us_only=usage.us_only)
+            if kind not in ("message", "fallback_message"):  # a compaction or an advisor
+                extras.append((model, part))
+            elif not served_by or model in ("", served_by):
+                context = part.prompt or context
+            elif next(categories, "") in _BILLED_REFUSALS or part.output:
+                extras.append((model, part))
+    if refusal is not None and not usage.output and refusal not in _BILLED_REFUSALS:
+        usage = NO_USAGE
+    return Billed(usage, context, tuple(extras))
+
+
+def refusal_of(stop_reason: object, details: object) -> str | None:
+    return str(as_object(details).get("category") or "") if stop_reason == "refusal" else None
+
+
+def declined_in(blocks: list[dict[str, Any]]) -> tuple[str, ...]:
+    return tuple(str(as_object(b.get("trigger")).get("category")) for b in blocks if b.get("type") == "fallback")
+
+
+def lost_tokens(usage: Usage, cached: int) -> int:
+    """How much of what the last request had cached was written again, if that is more than a trifle."""
+    lost = min(cached, usage.prompt) - usage.cache_read
+    return lost if lost >= max(1024, 0.1 * cached) and usage.written else 0

@@ -8,6 +8,24 @@ TYPE_CHECKING = False  # typing is slow to import in the status line
 if TYPE_CHECKING:
     from typing import Any
 
+MODELLED = "Savings are replayed against a model of the API, not live bills."
+REGION_NAMES = {"STABLE": "Tools and system prompt", "SEMI": "Earlier turns", "VOLATILE": "Newest turn"}
+CONTEXT_NAMES = {
+    "fixed_prefix": "Fixed prefix",
+    "tool_results": "Tool results",
+    "thinking": "Thinking",
+    "rest": "The rest",
+}
+WINDOW_NAMES = {"five_hour": "5-hour", "seven_day": "weekly"}
+TOKEN_NAMES = {
+    "input": "Uncached input",
+    "cache_read": "Cache reads",
+    "cache_write": "New input",
+    "cache_write_5m": "Cache writes, 5 minutes",
+    "cache_write_1h": "Cache writes, 1 hour",
+    "output": "Output",
+}
+
 
 def dollars(amount: float | None) -> str:
     if amount is None:
@@ -39,37 +57,71 @@ def warmth(session: dict[str, Any], now: float) -> str:
 
 
 def saving(summary: dict[str, Any]) -> str:
-    """A loss is called a loss."""
-    ratio, saved = summary["savings_ratio"], summary["saved_usd"]
-    verb = "lost" if (ratio if saved is None else saved) < 0 else "saved"
-    if saved is None:
-        return f"{verb} {percent(abs(ratio))} of input"
+    if summary["saved_usd"] is None:
+        return "no price is known"
     label = " API-equivalent" if summary["api_equivalent"] else ""
-    return f"{verb} {dollars(abs(saved))}{label} ({percent(abs(ratio))} of input)"
+    return f"{gain(summary['saved_usd'])}{label} ({percent(abs(summary['saved_share']))} of the bill)"
+
+
+def folder(path: str | None) -> str:
+    """The last part of a path, whichever system it is from."""
+    return (path or "").replace("\\", "/").rstrip("/").rpartition("/")[2]
+
+
+def money_rows(summary: dict[str, Any]) -> list[tuple[str, str]]:
+    label = " (API-equivalent)" if summary.get("api_equivalent") else ""
+    unpriced, paid, saved = summary["unpriced_requests"], summary["paid_usd"], summary["saved_usd"]
+    rows = [
+        (
+            f"Paid{label}",
+            dollars(paid)
+            + f", plus {counted(unpriced, 'request')} of unknown price" * bool(unpriced and paid is not None),
+        )
+    ]
+    if saved is not None:
+        share = f"{percent(abs(summary['saved_share']))} of plain Claude Code's whole bill"
+        rows.append((("Lost" if round(saved, 4) < 0 else "Saved") + label, f"{dollars(abs(saved))}, {share}"))
+    return rows
 
 
 def summary_rows(summary: dict[str, Any]) -> list[tuple[str, str]]:
-    label = " (API-equivalent)" if summary["api_equivalent"] else ""
-    unpriced = summary["unpriced_requests"]
-    rest = (
-        f", plus {counted(unpriced, 'request')} of unknown price"
-        if unpriced and summary["paid_usd"] is not None
-        else ""
+    rows = money_rows(summary)
+    rows += [("Turns", f"{summary['turns']:,}"), ("Read from the cache", percent(summary["cache_hit_ratio"]))]
+    counts = {
+        "Pings": summary["keepalive_counts"]["pings"],
+        "Compactions made": summary["compactions"],
+        "Results pruned": summary["pruned_blocks"],
+        "Fetched back": summary["expands"],
+        "Tokens shrunk": summary["shrunk_tokens"],
+        "Changes to a cached prefix": summary["events"]["cache_drift"],
+        "Requests given cache markers": summary["events"]["cache_injected"],
+        "Requests passed on unplanned": summary["fallbacks"],
+    }
+    return rows + [(name, f"{count:,}") for name, count in counts.items() if count or name == "Pings"]
+
+
+def clock(at: float, now: float) -> str:
+    return time.strftime("%H:%M" if abs(at - now) < 12 * 3600 else "%a %H:%M", time.localtime(at))
+
+
+def limit(kind: str, window: dict[str, Any], now: float) -> str:
+    said = f"{WINDOW_NAMES[kind]} {window['used_percent']:.0f}%"
+    if window["runs_out_at"] and window["used_percent"] < 100:
+        said += f", runs out {clock(window['runs_out_at'], now)}"
+    return said + (f", resets {clock(window['resets_at'], now)}" if window["resets_at"] else "")
+
+
+def gain(amount: float, verbs: tuple[str, str] = ("saved", "lost")) -> str:
+    """A loss is called a loss."""
+    return f"{verbs[round(amount, 4) < 0]} {dollars(abs(amount))}"
+
+
+def worth(change: dict[str, Any], currency: str) -> str:
+    """What a change of settings saves, in the user's currency."""
+    whole = "your quota" if currency == "quota" else "the bill"
+    if change["saved_share"] is None:
+        return f"{percent(change['share_at_stake'])} of {whole} is at stake"
+    amount = "" if currency == "quota" else f"{dollars(abs(change['usd']))}, "
+    return (
+        f"{'saves' if change['saved_share'] >= 0 else 'costs'} {amount}{percent(abs(change['saved_share']))} of {whole}"
     )
-    rows = [
-        (f"Paid{label}", dollars(summary["paid_usd"]) + rest),
-        (
-            f"Saved{label}",
-            f"{dollars(summary['saved_usd'])}, {percent(summary['savings_ratio'])} of plain Claude Code's input bill",
-        ),
-        ("Turns", f"{summary['turns']:,}"),
-        ("Cache hit ratio", percent(summary["cache_hit_ratio"])),
-        ("Pings", f"{summary['keepalive_counts']['pings']:,}"),
-        ("Pruned blocks", f"{summary['pruned_blocks']:,}, {counted(summary['expands'], 'call')} to expand"),
-        ("Shrunk", counted(summary["shrunk_tokens"], "token")),
-    ]
-    if events := [f"{name} {count:,}" for name, count in summary["events"].items() if count]:
-        rows.append(("Events", f"{sum(summary['events'].values()):,}, of which " + ", ".join(events)))
-    if summary["fallbacks"]:
-        rows.append(("Passed on unplanned", counted(summary["fallbacks"], "request")))
-    return rows

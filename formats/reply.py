@@ -9,11 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 from cachelane.core.reply import Reply
-from cachelane.core.usage import count, read_usage
+from cachelane.core.usage import as_object, as_objects, count, declined_in, read_billed, refusal_of
 
 LARGEST_EVENT = 32 << 20
 # Most events are deltas, which are never parsed.
-_WANTED = re.compile(rb'"type" ?: ?"(?:message_(?:start|delta|stop)|tool_use|error)"')
+_WANTED = re.compile(rb'"type" ?: ?"(?:message_(?:start|delta|stop)|tool_use|fallback|error)"')
 
 
 def _decompressor(encoding: str) -> Callable[[bytes], bytes]:
@@ -30,14 +30,6 @@ def _decompressor(encoding: str) -> Callable[[bytes], bytes]:
     return bytes
 
 
-def _object(value: object) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}
-
-
-def _objects(value: object) -> list[dict[str, Any]]:
-    return [_object(item) for item in value] if isinstance(value, list) else []
-
-
 class ReplyReader(Reply):
     def __init__(self, content_type: str, encoding: str) -> None:
         super().__init__()
@@ -46,6 +38,7 @@ class ReplyReader(Reply):
         self._decompress: Callable[[bytes], bytes] | None = None
         self._buffer, self._failed = bytearray(), False
         self._raw_usage: dict[str, Any] = {}
+        self._declined: tuple[str, ...] = ()
 
     def feed(self, chunk: bytes) -> None:
         if self._failed:
@@ -74,32 +67,37 @@ class ReplyReader(Reply):
 
     def _read(self, data: bytearray) -> None:
         try:
-            event = _object(json.loads(data))
+            event = as_object(json.loads(data))
         except (ValueError, RecursionError):
             return
         kind = event.get("type")
         if kind in ("message", "message_start"):
-            message = _object(event.get("message", event))
+            message = as_object(event.get("message", event))
             self.id, self.model = str(message.get("id") or ""), str(message.get("model") or "")
-            self._update(message)
-            self._note_calls(_objects(message.get("content")))
+            self._note_blocks(as_objects(message.get("content")))
+            self._update(message, message)
         elif kind == "message_delta":
-            self._update(event)
+            self._update(event, as_object(event.get("delta")))
         elif kind == "content_block_start":
-            self._note_calls([_object(event.get("content_block"))])
+            self._note_blocks([as_object(event.get("content_block"))])
         elif "error" in event:
-            self.error = str(_object(event["error"]).get("message") or "error")
+            self.error = str(as_object(event["error"]).get("message") or "error")
         self.whole |= kind in ("message", "message_stop")
 
-    def _note_calls(self, blocks: list[dict[str, Any]]) -> None:
+    def _note_blocks(self, blocks: list[dict[str, Any]]) -> None:
         self.calls |= {str(b.get("id")): str(b.get("name")) for b in blocks if b.get("type") == "tool_use"}
+        self._declined += declined_in(blocks)
 
-    def _update(self, event: dict[str, Any]) -> None:
-        # Later figures are cumulative, and null means unchanged.
-        self._raw_usage |= {key: value for key, value in _object(event.get("usage")).items() if value is not None}
+    def _update(self, event: dict[str, Any], ending: dict[str, Any]) -> None:
+        refusal = refusal_of(ending.get("stop_reason"), ending.get("stop_details"))
+        # Later figures are cumulative. Null means unchanged, and some gateways say that with 0.
+        for key, value in as_object(event.get("usage")).items():
+            is_empty = not any(value.values()) if isinstance(value, dict) else not value
+            if not is_empty or key not in self._raw_usage or (key == "output_tokens" and refusal is not None):
+                self._raw_usage[key] = value
         if self._raw_usage:
-            self.usage = read_usage(self._raw_usage)
-        for edit in _objects(_object(event.get("context_management")).get("applied_edits")):
+            self.billed = read_billed(self._raw_usage, refusal, self._declined)
+        for edit in as_objects(as_object(event.get("context_management")).get("applied_edits")):
             if "cleared_tool_uses" in edit:
                 self.cleared_uses = count(edit["cleared_tool_uses"])
                 self.cleared_tokens = count(edit.get("cleared_input_tokens"))

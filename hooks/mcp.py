@@ -15,9 +15,10 @@ from cachelane.core.config import Config
 from cachelane.hooks.mcp_tools import INSTRUCTIONS, TOOLS, Tools
 from cachelane.store import config as configs
 from cachelane.store import paths
-from cachelane.store.link import Daemon
+from cachelane.store.link import Daemon, presence
 
-PROTOCOL_VERSIONS = "2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05"
+# Not 2025-03-26, which alone obliges a server to take batches.
+PROTOCOL_VERSIONS = "2025-11-25", "2025-06-18", "2024-11-05"
 LONGEST_MESSAGE = 4 << 20
 HEARTBEAT_SECONDS = 2
 PARSE_ERROR, INVALID_REQUEST, NO_SUCH_METHOD, INVALID_PARAMS = -32700, -32600, -32601, -32602
@@ -93,16 +94,18 @@ class Window:
 
     def keep_alive(self, session: str) -> None:
         while True:
-            with suppress(OSError):
+            with suppress(OSError, CacheLaneError):
+                daemon = self.daemon()
                 # Starting a daemon after a purge would bring the folder back, and forget the user's gateway.
-                (self.daemon().ensure if self._has_run else self.daemon().ask)("window", {"session": session})
+                (daemon.ensure if self._has_run else daemon.ask)("window", presence(session, daemon.config))
             time.sleep(HEARTBEAT_SECONDS)
 
 
 def main() -> int:
     window = Window()
     tools = Tools(window.daemon)
-    threading.Thread(target=window.keep_alive, args=(tools.session,), daemon=True).start()
+    if not os.environ.get(paths.UNDER_RUN):
+        threading.Thread(target=window.keep_alive, args=(tools.session,), daemon=True).start()
     with suppress(KeyboardInterrupt, BrokenPipeError):
         while line := sys.stdin.buffer.readline(LONGEST_MESSAGE):
             if line.strip() and (answer := respond(line, tools)):

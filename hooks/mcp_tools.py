@@ -4,38 +4,45 @@ from __future__ import annotations
 
 import json
 import os
+import time
 from collections.abc import Callable
 from pathlib import Path
 from sqlite3 import Connection
 from typing import Any
 
 from cachelane.core import CacheLaneError
-from cachelane.core.prompt import History
-from cachelane.formats import originals, transcript
-from cachelane.store import database, explain, paths, recall, stats
+from cachelane.formats import lookup, originals
+from cachelane.store import database, explain, paths, recall, stats, transcripts
 from cachelane.store.link import OURS, Daemon
 
 INSTRUCTIONS = (
-    "Old tool results may be cleared to save tokens; their sources are intact. To see one again, call "
-    "cachelane_expand rather than re-running a command that has side effects."
+    "Old tool results may be cleared, and the conversation summarised, to save tokens. Nothing is lost: "
+    "cachelane_expand returns any earlier result, prompt or reply. Call it rather than guessing, or re-running a "
+    "command that has side effects."
 )
 _READ_ONLY = {"annotations": {"readOnlyHint": True}}
-_RECENT_TRANSCRIPTS = 8
+_RECENT_TRANSCRIPTS, _TAIL_BYTES = 8, 4 << 20
+_TYPES = {"string": str, "integer": int}
 
 
 def _tool(name: str, description: str, **properties: dict[str, Any]) -> dict[str, Any]:
     return {
         "name": name,
         "description": description,
-        "inputSchema": {"type": "object", "properties": properties},
+        "inputSchema": {"type": "object", "properties": properties, "additionalProperties": False},
     } | _READ_ONLY
 
 
 TOOLS = [
     _tool(
         "cachelane_expand",
-        "Returns a cleared or pruned tool result, whole. With no argument, lists them.",
-        block_id={"type": "string", "description": "Its tool-use id, or the file path or command that produced it"},
+        "Returns what was cleared or summarised away. With no argument, lists the cleared results.",
+        block_id={
+            "type": "string",
+            "description": "A result's tool-use id, file path or command, or an id from a search",
+        },
+        search={"type": "string", "description": "Words to find in earlier prompts, replies and results"},
+        offset={"type": "integer", "description": "Where to go on in a long text"},
     )
     # Always loaded, because the API's placeholder cannot name it. Large, so that a result is never cut to a preview.
     | {"_meta": {"anthropic/alwaysLoad": True, "anthropic/maxResultSizeChars": 500_000}},
@@ -49,6 +56,21 @@ TOOLS = [
 ]
 
 
+def _check(name: str, arguments: dict[str, Any]) -> None:
+    known = next(tool for tool in TOOLS if tool["name"] == name)["inputSchema"]["properties"]
+    for key, value in arguments.items():
+        if key not in known:
+            raise CacheLaneError(f"{name} has no argument {key!r}. It takes: {', '.join(known) or 'none'}.")
+        if value is not None and type(value) is not _TYPES[known[key]["type"]]:
+            raise CacheLaneError(f"{key} must be of type {known[key]['type']}")
+
+
+def _ends_with_call(path: str, call_id: str) -> bool:
+    with open(path, "rb") as file:
+        file.seek(max(0, os.path.getsize(path) - _TAIL_BYTES))
+        return json.dumps(call_id).encode() in file.read()
+
+
 class Tools:
     def __init__(self, daemon: Callable[[], Daemon]) -> None:
         self._daemon = daemon
@@ -56,9 +78,15 @@ class Tools:
 
     def call(self, name: str, arguments: dict[str, Any], call_id: str) -> dict[str, Any]:
         try:
+            _check(name, arguments)
             if name == "cachelane_expand":
-                query = next((str(arguments[key]) for key in ("block_id", "path", "command") if arguments.get(key)), "")
-                return self._expand(query.strip(), call_id)
+                query, words = ((arguments.get(key) or "").strip() for key in ("block_id", "search"))
+                found = (
+                    self._expand(query, call_id)
+                    if query or not words
+                    else lookup.search(self._transcript(call_id), words)
+                )
+                return originals.bounded(originals.checked_against_disk(found), max(0, arguments.get("offset") or 0))
             return originals.text_result(json.dumps(self._figures(name, arguments, call_id), indent=1))
         except (CacheLaneError, OSError) as error:
             return originals.text_result(str(error), is_error=True)
@@ -77,38 +105,36 @@ class Tools:
 
         if name == "cachelane_stats":
             return database.read(lambda db: stats.summary(db, scope(db)))
-        if not isinstance(turn := arguments.get("turn"), int | None):
-            raise CacheLaneError("turn must be a whole number")
-        return database.read(lambda db: explain.turn(db, scope(db), turn, top_blocks=5))
+        return database.read(lambda db: explain.turn(db, scope(db), arguments.get("turn"), top_blocks=5))
 
     def _expand(self, query: str, call_id: str) -> dict[str, Any]:
         _, answer = self._daemon().ask("expand", {"call": call_id, "session": self.session, "query": query}, timeout=20)
-        if answer:
+        if answer and not answer["isError"]:
             return dict(answer)
-        path = self._transcript(call_id)
-        if not path:
-            raise CacheLaneError("This conversation's history cannot be found. Read the source again.")
-        history, raws = History(), []
-        with transcript.open_lines(path) as file:
-            for number, step in enumerate(transcript.Reader().steps(transcript.lines_of(file))):
-                for offset, (role, content) in enumerate((("user", step.added), ("assistant", step.reply))):
-                    blocks = transcript.read_blocks(role, content)
-                    history.add_message(2 * number + offset, [block for block, _ in blocks])
-                    raws += [raw for _, raw in blocks]
-        changed = database.read(lambda db: recall.frozen_among(db, [use.id for use in history.uses]))
-        return originals.expand(history, raws.__getitem__, changed, query)
+        try:
+            path = self._transcript(call_id)
+        except CacheLaneError:
+            if answer:
+                return dict(answer)
+            raise
+        return lookup.expand(path, query, lambda ids: database.read(lambda db: recall.frozen_among(db, ids)))
 
-    def _transcript(self, call_id: str) -> Path | None:
+    def _transcript(self, call_id: str) -> str:
         """The transcript that holds this very call. The session id that we were started with is stale after /clear."""
-        own = next(Path(paths.claude("projects")).glob(f"*/{self.session}.jsonl"), None) if self._is_id() else None
-        if not own or not call_id:
-            return own
-        recent = sorted(own.parent.glob("*.jsonl"), key=os.path.getmtime, reverse=True)[:_RECENT_TRANSCRIPTS]
-        for path in (file for main in (own, *recent) for file in transcript.with_sub_agents(main)):
-            with transcript.open_lines(path) as file:
-                if any(f'"{call_id}"'.encode() in line for line in transcript.lines_of(file)):
-                    return path
-        return None
+        projects = Path(paths.claude("projects"))
+        own = next(projects.glob(f"*/{self.session}.jsonl"), None) if self._is_id() else None
+        if own and not call_id:
+            return str(own)
+        for wait in (0, 0.1, 0.3) if call_id else ():  # Claude Code writes a moment after it calls
+            time.sleep(wait)
+            recent = sorted(
+                own.parent.glob("*.jsonl") if own else projects.glob("*/*.jsonl"), key=os.path.getmtime, reverse=True
+            )
+            for main in filter(None, (own, *recent[:_RECENT_TRANSCRIPTS])):
+                for path in transcripts.with_sub_agents(str(main)):
+                    if _ends_with_call(path, call_id):
+                        return path
+        raise CacheLaneError("This conversation's history cannot be found. Read the source again.")
 
     def _is_id(self) -> bool:
         return self.session.replace("-", "").replace("_", "").isalnum()

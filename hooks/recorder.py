@@ -10,12 +10,13 @@ from pathlib import Path
 from sqlite3 import Connection
 from typing import IO, Any
 
+from cachelane.core.bill import Bill
 from cachelane.core.models import ModelTable
 from cachelane.core.prompt import CHARS_PER_TOKEN
-from cachelane.core.turn import Turn, unaided_turn
+from cachelane.core.turn import Turn
 from cachelane.formats import transcript
 from cachelane.planner.shrinkers import removed_by_hook
-from cachelane.store import client_settings, database, ledger
+from cachelane.store import client_settings, database, ledger, paths, transcripts
 from cachelane.store.models import load_usable_models
 
 BATCH_BYTES = 4 << 20  # read per transaction, so that the daemon never waits long for the database
@@ -35,15 +36,15 @@ def _whole_lines(file: IO[bytes], most: int) -> Iterator[bytes]:
 
 def _turn(step: transcript.Step, session: str, models: ModelTable, carried: int, new: int) -> Turn:
     """`carried` and `new` are the tokens that the post-tool hook kept out of earlier turns, and of this one."""
-    usage, model = step.usage, models[step.model]
-    turn = unaided_turn(model, Turn(step.at, session, step.agent, "turn", step.model, step.id, "transcript", usage))
+    usage, model = step.billed.usage, models.serving(step.first.requestedModel or "", step.model)
+    turn, plain = Turn(step.at, session, step.agent, message_id=step.id, source="transcript", shrunk_tokens=new), usage
     if carried or new:
         read = carried if usage.cache_read > usage.written else 0
-        unaided = usage.plus(read=read, written=carried + new - read, long=usage.cache_write_1h > 0)
-        turn.baseline_units, turn.shrunk_tokens = model.rates.of_prompt(unaided), new
-        if turn.paid_usd is not None:
-            turn.saved_usd = (model.dollars(unaided, step.at) or 0) - turn.paid_usd
-    return turn
+        tier = "cache_write_1h" if usage.cache_write_1h else "cache_write_5m"
+        plain = usage._replace(
+            cache_read=usage.cache_read + read, **{tier: getattr(usage, tier) + carried + new - read}
+        )
+    return turn.priced(model, usage, Bill.of(model, plain))
 
 
 def _position(db: Connection, path: Path) -> tuple[int, int]:
@@ -54,16 +55,18 @@ def _position(db: Connection, path: Path) -> tuple[int, int]:
 def _record_batch(path: Path, session: str, models: ModelTable, reader: transcript.Reader, db: Connection) -> bool:
     """Whether there may be more to read."""
     start, carried = _position(db, path)
-    oldest = ledger.trimmed_until(db)
+    oldest, agent_type = ledger.trimmed_until(db), transcript.agent_type(str(path))
     with path.open("rb") as file:
         file.seek(start)
         for step in reader.steps(_whole_lines(file, BATCH_BYTES)):
-            results = (block.text for block, _ in transcript.read_blocks("user", step.added) if block.ref)
-            new, carried = sum(map(removed_by_hook, results)) // CHARS_PER_TOKEN, carried * (not step.compacted)
+            noted = [part for part in step.added if b"[cachelane: " in bytes(part.content)]
+            new = sum(removed_by_hook(block.text) for block in transcript.read_blocks("user", noted)) // CHARS_PER_TOKEN
+            carried *= not step.compacted
             if step.at > oldest:
                 turn = _turn(step, session, models, carried, new)
-                turn.subscription = bool(reader.subscription)
-                ledger.add_turn(db, turn)
+                turn.subscription, turn.agent_type = bool(reader.subscription), agent_type * bool(step.agent)
+                for each in turn.with_extras(step.billed, models):
+                    ledger.add_turn(db, each)
             carried += new
         end = file.tell()
     db.execute("INSERT OR REPLACE INTO transcripts VALUES (?, ?, ?, ?)", (str(path), end, carried, time.time()))
@@ -74,10 +77,12 @@ def record(payload: dict[str, Any], *, with_transcript: bool) -> None:
     session, path = payload["session_id"], payload.get("transcript_path") or ""
     folder = os.environ.get("CLAUDE_PROJECT_DIR") or payload.get("cwd")
     writer = database.Writer(timeout=10)
-    writer.write(lambda db: ledger.note_session(db, session, os.path.realpath(folder) if folder else "", path))
+    writer.write(
+        lambda db: ledger.note_session(db, session, paths.project_of(os.path.realpath(folder)) if folder else "", path)
+    )
     if with_transcript and path:
         models = load_usable_models()
-        for file in filter(Path.is_file, transcript.with_sub_agents(Path(path))):
+        for file in filter(Path.is_file, map(Path, transcripts.with_sub_agents(path))):
             while writer.write(partial(_record_batch, file, session, models, transcript.Reader())):
                 time.sleep(0.02)  # lets a waiting writer in
         writer.write(lambda db: ledger.trim(db, time.time(), client_settings.transcript_days()))

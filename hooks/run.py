@@ -17,6 +17,8 @@ TYPE_CHECKING = False  # typing is slow to import
 if TYPE_CHECKING:
     from typing import Any, NoReturn
 
+    from cachelane.store.link import Daemon
+
 INPUT_SECONDS, HOOK_SECONDS, RECORDER_SECONDS = 3, 12, 120
 LARGEST_INPUT = 64 << 20
 
@@ -35,30 +37,39 @@ class _Watchdog:
         os._exit(0)
 
 
+def _danger(daemon: Daemon, state: str, url: str) -> str:
+    """Why a request to this base URL of ours must not go out, if so."""
+    from cachelane.store import link, network
+
+    port = network.host_and_port(url)[1]
+    if (state if port == daemon.port else daemon.ask_at(port)[0]) == link.FOREIGN:
+        return f"CacheLane: {link.port_conflict(url.split('/')[2])}"
+    if network.outbound_proxy(os.environ, url):
+        return "CacheLane: your outbound proxy would get this request in clear text. Run `cachelane install` again."
+    return ""
+
+
 def _tell_daemon(event: str, payload: dict[str, Any], config: Config) -> dict[str, Any] | None:
     from cachelane.store import link
 
-    daemon, session = link.Daemon(config), {"session": str(payload.get("session_id") or "")}
+    daemon, session = link.Daemon(config), str(payload.get("session_id") or "")
     if event == "session-end":
-        daemon.ask("session_end", session, timeout=1)
+        daemon.ask("session_end", {"session": session}, timeout=1)
         return None
     if event == "post-turn":
         running = [task for task in payload.get("background_tasks") or [] if task.get("status") == "running"]
         delegating = any(task.get("type") != "shell" for task in running)  # a dev server never finishes
-        daemon.ask("session", session | {"delegating": delegating}, timeout=1)
+        daemon.ask("session", {"session": session, "delegating": delegating}, timeout=1)
         return None
-    state = daemon.ensure("session", session | {"cold": payload.get("prompt_cache_likely_expired") is True})
-    if os.environ.get("ANTHROPIC_BASE_URL", "").rstrip("/") != config.base_url:
+    is_cold = payload.get("prompt_cache_likely_expired") is True
+    state, _ = daemon.ensure("session", link.presence(session, config) | {"cold": is_cold})
+    if not link.is_ours(url := os.environ.get(link.BASE_URL, ""), config):
         return None
-    if state == link.FOREIGN:
-        danger = f"CacheLane: {link.port_conflict(config)}"
-    elif link.is_diverted(os.environ, config):
-        danger = "CacheLane: your outbound proxy would get this request in clear text. Run `cachelane install` again."
-    else:
-        problem = "CacheLane's proxy is not running. `cachelane doctor` says why, and how to fix it."
-        return {"systemMessage": problem} if state == link.ABSENT else None
-    # Stopping the prompt is the only way to keep the key from going there.
-    return {"decision": "block", "reason": danger} if event == "pre-turn" else {"systemMessage": danger}
+    if danger := _danger(daemon, state, url):
+        # Stopping the prompt is the only way to keep the key from going there.
+        return {"decision": "block", "reason": danger} if event == "pre-turn" else {"systemMessage": danger}
+    problem = "CacheLane's proxy is not running. `cachelane doctor` says why, and how to fix it."
+    return {"systemMessage": problem} if state == link.ABSENT else None
 
 
 def _record(payload: dict[str, Any], *, with_transcript: bool) -> None:
@@ -98,7 +109,10 @@ def _run(event: str, watchdog: _Watchdog) -> None:
 
         _say(post_tool.replacement(payload, config))
         return
-    _say(_tell_daemon(event, payload, config))
+    try:  # noqa: SIM105 - contextlib is slow to import
+        _say(_tell_daemon(event, payload, config))
+    except CacheLaneError:  # the daemon has logged it, and the turn can still be recorded
+        pass
     _record(payload, with_transcript=event in ("post-turn", "session-end"))
 
 
@@ -109,9 +123,28 @@ def _was_purged() -> bool:
     return b"cachelane.cli hook" not in (files.read_bytes(paths.claude("settings.json")) or b"")
 
 
+def _answer_the_plugin(watchdog: _Watchdog, *, is_wanted: bool) -> None:
+    """Whatever goes wrong, the answer is one JSON object, and leaves the client as if we were not installed."""
+    from cachelane.hooks import event
+
+    answer = {}
+    try:
+        raw = sys.stdin.buffer.read(LARGEST_INPUT)
+        watchdog.allow(HOOK_SECONDS)
+        answer = event.stepping_aside()
+        if is_wanted:
+            answer = event.answer(files.parse_object(raw, "the event"), configs.load_or_last_good())
+    finally:
+        print(json.dumps(answer), flush=True)
+
+
 def main(arguments: list[str]) -> NoReturn:
     try:
-        if "--installed" not in arguments or not _was_purged():
+        # Under `cachelane run`, a private proxy does everything.
+        is_wanted = not os.environ.get(paths.UNDER_RUN) and ("--installed" not in arguments or not _was_purged())
+        if arguments[0] == "event":
+            _answer_the_plugin(_Watchdog(INPUT_SECONDS), is_wanted=is_wanted)
+        elif is_wanted:
             _run(arguments[0], _Watchdog(INPUT_SECONDS))
     finally:
         os._exit(0)

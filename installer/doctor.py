@@ -3,25 +3,35 @@
 from __future__ import annotations
 
 import asyncio
+import importlib
 import os
 import re
 import shlex
 import sys
 import time
 from collections.abc import Callable
-from sqlite3 import Connection
-from typing import NamedTuple
+from functools import partial
+from sqlite3 import Connection, Row
+from typing import Any, NamedTuple
 
 from cachelane.core import CacheLaneError, words
 from cachelane.core.config import Config
-from cachelane.installer import edits, install, routing
-from cachelane.planner.accounting.counting import READINGS
+from cachelane.installer import edits, install, plugin
+from cachelane.planner import stored
+from cachelane.planner.accounting.lessons import Lessons
+from cachelane.planner.forecast.habits import Habits
+from cachelane.planner.state import SessionState
+from cachelane.planner.stored import Remembered
+from cachelane.proxy import otlp
+from cachelane.proxy.upstream import Route, probe
 from cachelane.store import config as configs
-from cachelane.store import database, files, link, paths, recall, stats
+from cachelane.store import database, files, health, link, network, paths, recall, stats
+from cachelane.store.client_settings import ANTHROPIC
 from cachelane.store.models import load_models
+from cachelane.store.standing import NOT_INSTALLED, Standing
 
 OK, WARN, FAIL = "ok", "warn", "fail"
-OLDEST_FULL_CLIENT = 2, 1, 285  # older ones lose the 1M window behind a base URL
+OLDEST_WITH_MODS = 2, 1, 287
 MOST_FALLBACKS, RECENT_TURNS, TURNS_TO_JUDGE = 0.05, 20, 5
 Finding = tuple[str, str, str]  # status, detail, fix
 
@@ -40,7 +50,8 @@ def _python(_: Config) -> Finding:
 def _config(_: Config) -> Finding:
     try:
         load_models()
-        return OK, f"upstream {configs.load().upstream}", ""
+        configs.load()
+        return OK, paths.own(paths.CONFIG), ""
     except CacheLaneError as error:
         return FAIL, str(error), "Correct the file. Until then, the last good settings stay in use."
 
@@ -53,9 +64,10 @@ def _database(_: Config) -> Finding:
             f"{path} is the older tool's",
             "None needed: it is set aside, whole, when the first turn is recorded.",
         )
+    for place in paths.home(), path:
+        if os.path.exists(place) and not os.access(place, os.W_OK):
+            return FAIL, f"{place} is read-only", "Make it writable. Until then, nothing is recorded or pruned."
     turns = database.read(lambda db: db.execute("SELECT total(turns) FROM totals").fetchone()[0])
-    if any(os.path.exists(place) and not os.access(place, os.W_OK) for place in (path, paths.home())):
-        return FAIL, f"{path} is read-only", "Make it and its folder writable."
     return OK, f"{words.counted(turns, 'turn')} recorded", ""
 
 
@@ -63,47 +75,129 @@ def _registration(config: Config) -> Finding:
     edit, fix = install.editor(), "Run `cachelane install`."
     hooks = {event: edits.our_hooks(edit.settings, event) for event in edits.HOOKS}
     missing = [f"the {event} hook" for event, ours in hooks.items() if not ours]
-    missing += ["the MCP server"] * ("cachelane" not in edit.state.section("mcpServers", like={}))
+    missing += ["the MCP server"] * (
+        not edits.is_our_server(edit.state.section("mcpServers", like={}).get("cachelane"))
+    )
+    if len(missing) > len(hooks):
+        return (FAIL, "not installed", fix) if Standing(config, os.getcwd()).no_plugin else (OK, "the plugin alone", "")
     if missing:
-        return FAIL, "not installed" if len(missing) > len(hooks) else f"missing {', '.join(missing)}", fix
+        return FAIL, f"missing {', '.join(missing)}", fix
     if not os.path.exists(program := shlex.split(hooks["SessionStart"][0]["command"])[0]):
         return FAIL, f"the hooks run {program}, which is gone", fix
-    if edit.settings.data.get("disableAllHooks"):
-        return (
-            FAIL,
-            "disableAllHooks is set, so nothing starts the proxy",
-            "Unset it, or run `cachelane proxy` yourself.",
-        )
-    if edit.record.hooks_only or edit.record.keep_base_url:
-        return OK, "hooks only" if edit.record.hooks_only else "hooks and MCP server, behind another proxy", ""
-    env = routing.environment(edit.settings)
-    if env.get(edits.BASE_URL) != config.base_url:
-        return FAIL, f"the base URL is not {config.base_url}", fix
-    if link.is_diverted(env, config):
-        return FAIL, "Claude Code would send its requests to your outbound proxy, not to CacheLane", fix
-    if config.upstream == routing.ANTHROPIC and env.get("ENABLE_TOOL_SEARCH", "").lower() in ("", "false", "0"):
-        return WARN, "tool search is not switched on", 'Set env.ENABLE_TOOL_SEARCH to "true" in settings.json.'
-    return OK, "hooks, MCP server and base URL", ""
+    if not Standing(config, os.getcwd()).has_hooks:
+        return FAIL, "disableAllHooks is set, so nothing of CacheLane's is started", "Unset it, or use `cachelane run`."
+    return OK, "hooks and MCP server", ""
 
 
-def _client_version(_: Config) -> Finding:
+def _latest_session(db: Connection) -> Row | None:
+    query = (
+        "SELECT transcript, started_at, state FROM sessions LEFT JOIN session_states USING (id) "
+        "WHERE transcript IS NOT NULL AND last_at ORDER BY last_at DESC LIMIT 1"
+    )
+    row: Row | None = db.execute(query).fetchone()
+    return row
+
+
+def _client_version() -> tuple[int, ...]:
     """Read from the latest transcript, since running the client would have side effects."""
-    query = "SELECT transcript FROM sessions WHERE transcript IS NOT NULL ORDER BY last_at DESC LIMIT 1"
-    row, found = database.read(lambda db: db.execute(query).fetchone()), []
-    if row and os.path.isfile(row[0]):
-        with open(row[0], "rb") as file:
-            file.seek(max(0, os.path.getsize(row[0]) - (1 << 20)))
-            found = re.findall(rb'"version": ?"(\d+)\.(\d+)\.(\d+)"', file.read())
-    if not found:
-        return OK, "no session seen yet", ""
-    version = b".".join(found[-1]).decode()
-    if tuple(map(int, found[-1])) < OLDEST_FULL_CLIENT:
+    row = database.read(_latest_session)
+    if not row or not os.path.isfile(row[0]):
+        return ()
+    with open(row[0], "rb") as file:
+        file.seek(max(0, os.path.getsize(row[0]) - (1 << 20)))
+        found = re.findall(rb'"version": ?"(\d{1,6})\.(\d{1,6})\.(\d{1,6})"', file.read())
+    return tuple(map(int, found[-1])) if found else ()
+
+
+def _client(_: Config) -> Finding:
+    version = _client_version()
+    name = ".".join(map(str, version))
+    if version and version < OLDEST_WITH_MODS:
         return (
             WARN,
-            f"{version} loses the 1M window behind a base URL",
-            "Run `claude update`, or add [1m] to the model's name.",
+            f"{name} loads no mods, and before 2.1.285 loses the 1M window behind a base URL",
+            "Run `claude update`.",
         )
-    return OK, version, ""
+    return OK, name or "no session seen yet", ""
+
+
+def _plugin(config: Config) -> Finding:
+    why, record = Standing(config, os.getcwd()).no_plugin, install.read_record()
+    instead = "With an API key, `cachelane install --proxy` works without mods."
+    if not record or record.hooks_only:
+        return OK, why or "on, from a marketplace", ""
+    version, latest, mod = (
+        _client_version(),
+        database.read(_latest_session),
+        paths.claude(*paths.PLUGIN, "hooks", "mod.js"),
+    )
+    if not why and version and version < OLDEST_WITH_MODS:
+        why = f"mods cannot load, because Claude Code is {'.'.join(map(str, version))}"
+    elif (
+        not why
+        and latest
+        and os.path.exists(mod)
+        and latest["started_at"] > os.path.getmtime(mod)
+        and '"has_plugin":true' not in str(latest["state"])
+    ):
+        return WARN, "the mod did not load in the latest session", f"`/plugin` in Claude Code may say why. {instead}"
+    if why:
+        fix = "Run `cachelane install`." if why == NOT_INSTALLED or why.endswith("is gone") else instead
+        return WARN if record.fixed_route or why == NOT_INSTALLED else FAIL, why, fix
+    if os.path.exists(mod) and plugin.outdated():
+        return WARN, "it is from another release or another Python", "Run `cachelane install`."
+    return OK, "on", ""
+
+
+def _route(config: Config) -> Finding:
+    here, record = Standing(config, os.getcwd()), install.read_record()
+    if here.no_proxy and record and record.fixed_route:
+        return FAIL, f"the proxy is not in the path: {here.no_proxy}", "Remove that, or run `cachelane install`."
+    if here.no_proxy:
+        return OK, f"no proxy: {here.no_proxy}", ""
+    if (
+        here.is_fixed
+        and here.upstream == ANTHROPIC
+        and here.env.get("ENABLE_TOOL_SEARCH", "").lower() in ("", "false", "0")
+    ):
+        return WARN, "tool search is not switched on", 'Set env.ENABLE_TOOL_SEARCH to "true" in settings.json.'
+    return OK, f"through the proxy to {_upstream_of(here)}", ""
+
+
+def _upstream_of(here: Standing) -> str:
+    record = install.read_record()
+    return here.config.upstream if not record or record.keep_base_url else here.upstream
+
+
+def _stored_state(_: Config) -> Finding:
+    def damage(db: Connection) -> dict[str, str]:
+        found = {}
+        for what, note in recall.all_of(db, recall.DAMAGE).items():
+            at, _, how = note.decode(errors="replace").partition(" ")
+            if at.isdigit() and int(at) > time.time() - 7 * database.DAY:
+                found[what] = f"{how}; it was started afresh"
+        texts: list[tuple[str, Any, object]] = [("habits", Habits, recall.learned(db, recall.HABITS))]
+        texts += [("lessons", Lessons, text) for text in recall.all_of(db, recall.LESSONS).values()]
+        for what, kind, table in (
+            ("state of a session", SessionState, "session_states"),
+            ("state of a conversation", Remembered, "conversations"),
+        ):
+            texts += [
+                (what, kind, row[0])
+                for row in db.execute(f"SELECT CAST(state AS BLOB) FROM {table} ORDER BY used_at DESC LIMIT 50")
+            ]
+        for what, kind, text in texts:
+            try:
+                if text is not None:
+                    stored.load(kind, text)
+            except stored.Damaged as error:
+                found[what] = str(error)
+        return found
+
+    if found := database.read(damage):
+        detail = "; ".join(f"the stored {what} was damaged ({how})" for what, how in found.items())
+        return WARN, detail, "None needed: it is learned again. `cachelane doctor --forget` clears this note."
+    return OK, "whole", ""
 
 
 def _daemon(config: Config) -> Finding:
@@ -119,8 +213,10 @@ def _daemon(config: Config) -> Finding:
         return OK, f"version {status['version']}, process {status['pid']}, port {status['port']}", ""
     if record and record.hooks_only:
         return OK, "not needed with hooks only", ""
+    if state == link.FOREIGN and Standing(config, os.getcwd()).is_fixed:
+        return FAIL, "the port is taken", link.port_conflict(config.base_url)
     if state == link.FOREIGN:
-        return FAIL, "the port is taken", link.port_conflict(config)
+        return OK, "not running; another program has its port, so the next prompt starts it on a spare one", ""
     if state == link.SILENT:
         return (
             FAIL,
@@ -162,64 +258,69 @@ def _cache_reads(_: Config) -> Finding:
 
 def _mechanisms(config: Config) -> Finding:
     if config["proxy.relay_only"]:
-        return WARN, "the proxy only relays", "Run `cachelane enable`."
-    learned = database.read(recall.lessons).items()
-    down = [
-        f"{name} on {key}: {why}"
-        for key, lessons in learned
-        for name, why in lessons["stood_down"].items()
-        if name not in READINGS
-    ]
-    if down:
-        return (
-            WARN,
-            "stood down: " + "; ".join(down),
-            "If the upstream has changed since, run `cachelane doctor --forget`.",
-        )
-    return OK, "none has stood down", ""
+        return WARN, "everything is off, and turns are only recorded", "Run `cachelane enable`."
+    if off := database.read(lambda db: health.off(db, time.time())):
+        detail = "; ".join(f"{name}: {why}" for name, why in off.items())
+        return WARN, detail, "None needed. To try again at once, run `cachelane doctor --forget`."
+    return (
+        (OK, "none has stood down", "")
+        if config["pruner.enabled"]
+        else (WARN, "pruning is off", "Run `cachelane enable`.")
+    )
+
+
+def _telemetry(config: Config) -> Finding:
+    if not otlp.is_wanted(config, env := otlp.variables()):
+        return OK, "off", ""
+    try:
+        importlib.import_module(otlp.exporter_module(env))
+    except ImportError:
+        return FAIL, "the OpenTelemetry SDK is not installed", "Install CacheLane with its `otel` extra."
+    return OK, "on", ""
 
 
 def _upstream(config: Config) -> Finding:
-    from cachelane.proxy.upstream import Upstream, UpstreamError
-
-    async def reach() -> int:
-        upstream = Upstream()
-        try:
-            async with asyncio.timeout(15), upstream.open(config.upstream, b"HEAD", b"/api/hello", [], b"") as response:
-                return response.status
-        finally:
-            await upstream.close()
-
-    try:
-        return OK, f"{config.upstream} answered with status {asyncio.run(reach())}; no key was sent", ""
-    except (UpstreamError, TimeoutError) as error:
-        fix = "Check proxy.upstream_host and HTTPS_PROXY. For a company CA, set NODE_EXTRA_CA_CERTS to its file."
-        return FAIL, f"{config.upstream}: {str(error) or 'timed out'}", fix
+    """By the daemon, if it runs, with the network settings that Claude Code would hand it here."""
+    here = Standing(config, os.getcwd())
+    if here.provider:
+        return OK, f"not tried: Claude Code reaches {here.provider} by its own way", ""
+    upstream = _upstream_of(here)
+    route = Route(upstream, network.to(upstream, here.env))
+    found = link.Daemon(config).ask("probe", route._asdict(), timeout=20)[1] or asyncio.run(probe(route))
+    if isinstance(found, int):
+        return OK, f"{upstream} answered with status {found}; no key was sent", ""
+    fix = "Check the base URL and HTTPS_PROXY. For a company CA, set NODE_EXTRA_CA_CERTS to its file."
+    return FAIL, f"{upstream}: {found}", fix
 
 
 def forget_lessons() -> None:
     link.Daemon(configs.load_or_last_good()).ask("forget_lessons")
     writer = database.Writer()
-    writer.write(recall.forget_lessons)
+    for prefix in recall.LESSONS, recall.DAMAGE:
+        writer.write(partial(recall.forget, prefix=prefix))
     writer.close()
 
 
-def run(*, probe: bool) -> list[Check]:
+def run(*, probing: bool) -> list[Check]:
     try:
         config = configs.load_or_last_good()
     except CacheLaneError:
-        config, probe = Config(), False  # the upstream is not known
+        config, probing = Config(), False  # the upstream is not known
     checks: dict[str, Callable[[Config], Finding]] = {
         "python": _python,
         "config": _config,
         "database": _database,
         "registration": _registration,
-        "claude code": _client_version,
+        "plugin": _plugin,
+        "route": _route,
+        "claude code": _client,
         "daemon": _daemon,
         "fallback rate": _fallbacks,
         "cache reads": _cache_reads,
         "mechanisms": _mechanisms,
-    } | ({"upstream": _upstream} if probe else {})
+        "stored state": _stored_state,
+        "opentelemetry": _telemetry,
+    } | ({"upstream": _upstream} if probing else {})
     results = []
     for name, check in checks.items():
         try:

@@ -9,6 +9,7 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from cachelane.core import CacheLaneError
@@ -82,3 +83,21 @@ def locked(path: str) -> Iterator[None]:
     finally:
         with suppress(OSError):
             os.rmdir(lock)
+
+
+@contextmanager
+def all_or_nothing(paths: list[str]) -> Iterator[None]:
+    """If a write fails, puts these files back as they were, and removes the folders that were made for them."""
+    before = {path: files.read_bytes(path) for path in paths}
+    folders = {str(folder) for path in paths for folder in Path(path).parents if not folder.exists()}
+    try:
+        yield
+    except OSError:
+        for path, raw in before.items():
+            with suppress(OSError):
+                if raw != files.read_bytes(path):
+                    files.remove(path) if raw is None else files.write_atomic(path, raw)
+        for folder in sorted(folders, reverse=True):
+            with suppress(OSError):
+                os.rmdir(folder)
+        raise

@@ -9,16 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cachelane.installer.document import Document
+from cachelane.store import paths
 from cachelane.store.link import python_command
+from cachelane.store.standing import MARKETPLACE, PLUGIN_ID
 
-BASE_URL = "ANTHROPIC_BASE_URL"
-# A custom base URL turns these off. The hint headers also tell side requests from the main thread.
-RESTORED_FEATURES = {
-    "ENABLE_TOOL_SEARCH": "true",
-    "CLAUDE_CODE_ENABLE_FINE_GRAINED_TOOL_STREAMING": "1",
-    "CLAUDE_CODE_PROPAGATE_TRACEPARENT": "1",
-}
-HINT_HEADERS = {"CLAUDE_CODE_GATEWAY_HINT_HEADERS": "1"}
 HOOKS = {
     "SessionStart": "session-start",
     "UserPromptSubmit": "pre-turn",
@@ -28,23 +22,31 @@ HOOKS = {
 }
 ALLOW_RULE = "mcp__cachelane"
 HOOK_TIMEOUT_SECONDS = 15
-_OURS = re.compile(r" -m cachelane\.cli (hook|statusline)\b")
+STATUS_REFRESH_SECONDS = 30  # or its countdown would stand still while the user is idle
+_WORD = r"""(?:'[^']*'|"'"|[\w@%+=:,./-])+"""
+# The whole command, since one that only includes ours is the user's own.
+_OURS = re.compile(
+    rf"{_WORD} -P -E -m cachelane\.cli (?:statusline|hook [\w-]+ --installed \|\| (?:true|echo {_WORD}))"
+)
 _GONE = (
     "CacheLane's program is gone, but Claude Code is still set up for it. Install it again and run "
-    "cachelane uninstall, or remove its hooks and env.ANTHROPIC_BASE_URL from settings.json."
+    "cachelane uninstall, or remove the entries that name cachelane from settings.json."
 )
 
 
 @dataclass
 class Record:
-    """What the installer changed, as stored in hooks/cachelane.json."""
+    """What the installer changed, as stored in hooks/cachelane.json. `tune` keeps one of its own."""
 
-    format: int = 1
+    format: int = 2
     env: dict[str, dict[str, Any]] = field(default_factory=dict)  # each variable's "ours" and "before"
     created: list[list[str]] = field(default_factory=list)  # the file and keys of each container that we made
     allow_rule: bool = False
     hooks_only: bool = False
     keep_base_url: bool = False
+    fixed_route: bool = False
+    values: list[dict[str, Any]] = field(default_factory=list)  # each setting's "keys", "ours" and any "before"
+    items: list[dict[str, Any]] = field(default_factory=list)  # each list's "keys", and the "item" that we added
     route: dict[str, Any] = field(default_factory=dict)  # the port and upstream, should CacheLane's folder be lost
 
 
@@ -60,8 +62,17 @@ def hook_command(name: str) -> str:
     return f"{shell_command('hook', name, '--installed')} || {otherwise}"
 
 
+def hook_group(event: str) -> dict[str, Any]:
+    hook = {"type": "command", "command": hook_command(HOOKS[event]), "timeout": HOOK_TIMEOUT_SECONDS}
+    return ({"matcher": "Bash"} if event == "PostToolUse" else {}) | {"hooks": [hook]}
+
+
 def is_ours(entry: object) -> bool:
-    return isinstance(entry, dict) and bool(_OURS.search(str(entry.get("command"))))
+    return isinstance(entry, dict) and bool(_OURS.fullmatch(str(entry.get("command"))))
+
+
+def is_our_server(entry: object) -> bool:
+    return isinstance(entry, dict) and entry.get("args") == [*python_command()[1:], "mcp"]
 
 
 def our_hooks(settings: Document, event: str) -> list[dict[str, Any]]:
@@ -117,23 +128,80 @@ class Editor:
             for hook in ours:
                 hook["command"] = hook_command(name)
             if not ours:
-                hook = {"type": "command", "command": hook_command(name), "timeout": HOOK_TIMEOUT_SECONDS}
-                groups.append(({"matcher": "Bash"} if event == "PostToolUse" else {}) | {"hooks": [hook]})
+                groups.append(hook_group(event))
 
-    def add_server(self, env: dict[str, str]) -> None:
+    def add_server(self, env: dict[str, str]) -> bool:
+        """False if the name is another server's."""
         python, *options = python_command()
         servers = self._container("state", "mcpServers", like={})
-        servers["cachelane"] = {"type": "stdio", "command": python, "args": [*options, "mcp"], "env": env}
+        if not is_our_server(servers.setdefault("cachelane", {"args": [*options, "mcp"]})):
+            return False
+        # `alwaysLoad` has the client wait for it. A conversation that began without expand could never be pruned.
+        servers["cachelane"] = {
+            "type": "stdio",
+            "command": python,
+            "args": [*options, "mcp"],
+            "env": env,
+            "alwaysLoad": True,
+        }
         if ALLOW_RULE not in (rules := self._container("settings", "permissions", "allow", like=[])):
             rules.append(ALLOW_RULE)
             self.record.allow_rule = True
+        return True
 
     def add_status_line(self) -> bool:
-        if "statusLine" not in self.settings.data:
-            self.settings.data["statusLine"] = {"type": "command", "command": shell_command("statusline")}
-        elif is_ours(self.settings.data["statusLine"]):
-            self.settings.data["statusLine"]["command"] = shell_command("statusline")
-        return is_ours(self.settings.data["statusLine"])
+        line = self.settings.data.setdefault("statusLine", {"type": "command", "command": shell_command("statusline")})
+        if is_ours(line):
+            line["command"] = shell_command("statusline")
+            line.setdefault("refreshInterval", STATUS_REFRESH_SECONDS)
+        return is_ours(line)
+
+    def add_plugin(self) -> bool:
+        """False if the user has it from a marketplace already."""
+        if any(
+            on and name.startswith("cachelane@") and name != PLUGIN_ID
+            for name, on in self.settings.section("enabledPlugins", like={}).items()
+        ):
+            return False
+        source = {"source": "directory", "path": paths.claude(*paths.PLUGIN)}
+        self._container("settings", "extraKnownMarketplaces", like={})[MARKETPLACE] = {"source": source}
+        self._container("settings", "enabledPlugins", like={})[PLUGIN_ID] = True
+        return True
+
+    def remove_plugin(self) -> None:
+        self.settings.section("extraKnownMarketplaces", like={}).pop(MARKETPLACE, None)
+        self.settings.section("enabledPlugins", like={}).pop(PLUGIN_ID, None)
+
+    def merge(self, settings: dict[str, Any], *within: str) -> None:
+        """Sets each value and adds to each list, in a way that `remove_values` can take back."""
+        for key, value in settings.items():
+            keys = [*within, key]
+            if isinstance(value, dict):
+                self.merge(value, *keys)
+            elif isinstance(value, list):
+                present = self._container("settings", *keys, like=[])
+                added = [item for item in value if item not in present]
+                present += added
+                self.record.items += [{"keys": keys, "item": item} for item in added]
+            elif (parent := self._container("settings", *within, like={})).get(key) != value:
+                self.record.values.append(
+                    {"keys": keys, "ours": value} | ({"before": parent[key]} if key in parent else {})
+                )
+                parent[key] = value
+
+    def remove_values(self) -> None:
+        """Leaves alone whatever the user has changed since."""
+        for known in reversed(self.record.values):
+            *within, key = known["keys"]
+            if (parent := self.settings.section(*within, like={})).get(key) == known["ours"]:
+                if "before" in known:
+                    parent[key] = known["before"]
+                else:
+                    del parent[key]
+        for known in self.record.items:
+            if known["item"] in (present := self.settings.section(*known["keys"], like=[])):
+                present.remove(known["item"])
+        self.remove_empty_containers()
 
     def _remove_hooks(self) -> None:
         for event, groups in self.settings.section("hooks", like={}).items():
@@ -154,8 +222,12 @@ class Editor:
         if self.record.allow_rule and ALLOW_RULE in (rules := self.settings.section("permissions", "allow", like=[])):
             rules.remove(ALLOW_RULE)
         servers = self.state.section("mcpServers", like={})
-        if "cachelane.cli" in str(servers.get("cachelane")):
+        if is_our_server(servers.get("cachelane")):
             del servers["cachelane"]
+        self.remove_plugin()
+        self.remove_empty_containers()
+
+    def remove_empty_containers(self) -> None:
         for file, *keys in sorted(self.record.created, key=len, reverse=True):
             parent = self._documents[file].section(*keys[:-1], like={})
             if keys and parent.get(keys[-1]) in ({}, []):
@@ -167,8 +239,10 @@ def differences(edit: Editor) -> list[str]:
     lines = []
     for document in edit.settings, edit.state:
         before = Document(document.path).data
-        for name, value in document.data.items():
+        for name, value in ({name: dict[str, Any]() for name in before} | document.data).items():
             old = before[name] if isinstance(before.get(name), dict) else {}
-            if value != before.get(name):
+            if value != before.get(name) and not isinstance(value, dict):
+                lines.append(f"  {name}")
+            elif value != before.get(name):
                 lines += [f"  {name}.{key}" for key in {**old, **value} if value.get(key) != old.get(key)]
     return lines

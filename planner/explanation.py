@@ -7,8 +7,9 @@ from collections import Counter
 from typing import Any
 
 from cachelane.core.cache import NOWHERE
+from cachelane.core.config import Config
 from cachelane.core.prompt import ONE_HOUR, Use
-from cachelane.planner.planning import Planner
+from cachelane.core.usage import TOKEN_CLASSES, Usage
 from cachelane.planner.protection import Protection
 from cachelane.planner.state import Plan
 
@@ -37,19 +38,16 @@ def _markers(plan: Plan) -> list[dict[str, Any]]:
     ]
 
 
-def describe(planner: Planner, plan: Plan, predicted: dict[str, int]) -> dict[str, Any]:
+def describe(config: Config, plan: Plan, predicted: Usage) -> dict[str, Any]:
     prompt, conversation = plan.prompt, plan.conversation
-    protection, stubs = (
-        Protection(prompt, conversation.references, planner.config),
-        not conversation.model.checks_prefix,
-    )
-    pruned, may_prune = {use.id for use in plan.effect.pruned}, planner.may_prune(conversation, prompt, plan.traits)
+    protection, stubs = Protection(prompt, conversation.references, config), not conversation.model.checks_prefix
+    pruned = {use.id for use in plan.effect.pruned}
 
     def state(use: Use) -> str:
         if use.id in pruned:
             return "pruned"
         reason = protection.lasting_reason(use, singly=stubs) or protection.passing_reason(use)
-        return "kept: " + (reason or ("pruning would not pay yet" if may_prune else "pruning is off"))
+        return "kept: " + (reason or plan.no_pruning or "pruning would not pay yet")
 
     def size(use: Use) -> int:
         return prompt.blocks[use.call].tokens + prompt.blocks[use.result].tokens
@@ -69,8 +67,9 @@ def describe(planner: Planner, plan: Plan, predicted: dict[str, int]) -> dict[st
     return {
         "regions": _regions(plan),
         "markers": _markers(plan),
-        "decisions": plan.reasons,
-        "predicted": predicted,
+        "decisions": list(plan.reasons),
+        "no_pruning": plan.no_pruning,
+        "predicted": dict(zip(TOKEN_CLASSES[:4], predicted, strict=False)),
         "results": Counter(map(state, prompt.uses)),
         "pruned_tokens": int((plan.layout.edits.removed[-1] - plan.effect.shrunk_tokens) * conversation.scale),
         "shrunk_tokens": int(

@@ -15,10 +15,11 @@ from typing import Any
 from cachelane.core.cache import NO_EDITS, Edits
 from cachelane.core.prompt import BLOCK_TOKENS, Block, Prompt, Use, encode, fingerprint, text_tokens
 from cachelane.planner import shrinkers
+from cachelane.planner.accounting.counting import READINGS, Reading, Rules
 
 CLEAR, STUB, SHRINK, RULES = "clear", "stub", "shrink", "rules"
 CLEARED_TOKENS = BLOCK_TOKENS + 8
-TINY_RESULT_BYTES = 46  # the API neither clears nor counts a result this short
+NO_RULES = Rules()
 
 
 def sha(text: str) -> str:
@@ -35,30 +36,12 @@ class Decision:
 
 
 @dataclass(frozen=True, slots=True)
-class Rules:
-    """Which tools the API's edit skips, and whose inputs it empties too."""
-
-    excluded: tuple[str, ...] = ()
-    inputs: tuple[str, ...] = ()
-
-    def clears(self, prompt: Prompt, use: Use) -> bool:
-        if use.tool in self.excluded:
-            return False
-        result = prompt.blocks[use.result]
-        tiny = len(result.text) <= TINY_RESULT_BYTES >= len(encode(result.text)) and set(result.parts) <= {"text"}
-        return use.tool in self.inputs or not tiny
-
-    def blocks(self, use: Use) -> tuple[int, ...]:
-        return (use.call, use.result) if use.tool in self.inputs else (use.result,)
-
-
-@dataclass(frozen=True, slots=True)
 class Frozen:
     """Never changed in place: a plan carries the next one, which is adopted once it is stored."""
 
     pruned: dict[str, Decision] = field(default_factory=dict)
     shrunk: dict[str, Decision] = field(default_factory=dict)
-    rules: Rules = Rules()
+    rules: Rules = NO_RULES
 
     def without(self, uses: set[str]) -> Frozen:
         return replace(self, pruned={use: decision for use, decision in self.pruned.items() if use not in uses})
@@ -69,7 +52,7 @@ class Frozen:
 
     @staticmethod
     def of(decisions: list[Decision]) -> Frozen:
-        rules = next((Rules(*map(tuple, d.stages)) for d in decisions if d.kind == RULES), Rules())
+        rules = next((Rules(*map(tuple, d.stages)) for d in decisions if d.kind == RULES), NO_RULES)
         pruned = {d.use: d for d in decisions if d.kind in (CLEAR, STUB)}
         return Frozen(pruned, {d.use: d for d in decisions if d.kind == SHRINK}, rules)
 
@@ -82,6 +65,7 @@ class Effect:
     """What frozen decisions do to one prompt."""
 
     frozen: Frozen
+    reading: Reading = READINGS[0]
     edits: Edits = NO_EDITS
     results: dict[int, str] = field(default_factory=dict)  # the new text of each rewritten result
     pruned: tuple[Use, ...] = ()
@@ -90,9 +74,10 @@ class Effect:
     shrunk_tokens: int = 0
     tip: tuple[int, int] = (-1, 0)  # the last block that it rests on
 
-    def holds_for(self, prompt: Prompt, frozen: Frozen, uses_seen: int) -> bool:
+    def holds_for(self, prompt: Prompt, frozen: Frozen, reading: Reading, uses_seen: int) -> bool:
         return (
             frozen is self.frozen
+            and reading == self.reading
             and prompt.extends(*self.tip)
             and not any(use.id in frozen.pruned or use.id in frozen.shrunk for use in prompt.uses[uses_seen:])
         )
@@ -119,9 +104,9 @@ def _visibility(prompt: Prompt, pruned: Container[str]) -> Callable[[str, str], 
     return is_visible
 
 
-def effect_of(frozen: Frozen, prompt: Prompt, *, may_rewrite: bool) -> Effect:
+def effect_of(frozen: Frozen, prompt: Prompt, reading: Reading, *, may_rewrite: bool) -> Effect:
     if not frozen.pruned and not frozen.shrunk:
-        return Effect(frozen)
+        return Effect(frozen, reading)
     blocks, changes, results, pruned, shrunk_tokens = prompt.blocks, [], {}, [], 0
     old = [use for use in prompt.uses if blocks[use.result].turn < prompt.turn]  # a rewind can make a pruned use newest
     decided = {use.id: frozen.pruned[use.id] for use in old if use.id in frozen.pruned}
@@ -129,7 +114,7 @@ def effect_of(frozen: Frozen, prompt: Prompt, *, may_rewrite: bool) -> Effect:
         (n + 1 for n, use in enumerate(old) if use.id in decided and decided[use.id].kind == CLEAR), default=0
     )
     for use in old[:frontier]:
-        if frozen.rules.clears(prompt, use):
+        if frozen.rules.clears(reading, prompt, use):
             pruned.append(use)
             changes += [(index, blocks[index].tokens - CLEARED_TOKENS, 1) for index in frozen.rules.blocks(use)]
     cleared, is_visible = len(pruned), _visibility(prompt, decided)
@@ -144,4 +129,4 @@ def effect_of(frozen: Frozen, prompt: Prompt, *, may_rewrite: bool) -> Effect:
             continue
         results[use.result] = text
         changes.append((use.result, block.tokens - text_tokens(len(text)), fingerprint(text)))
-    return Effect(frozen, Edits(changes), results, tuple(pruned), cleared, frontier, shrunk_tokens, prompt.tip)
+    return Effect(frozen, reading, Edits(changes), results, tuple(pruned), cleared, frontier, shrunk_tokens, prompt.tip)

@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-from cachelane.core.cache import LOOKBACK, MAX_MARKERS, NOWHERE, Entry, Layout
+from collections.abc import Mapping
+
+from cachelane.core.cache import LOOKBACK, MAX_MARKERS, NOWHERE, Entry
 from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR, Prompt
-
-
-def injected(layout: Layout, least_tokens: float, *, tail: bool) -> dict[int, int]:
-    """Markers for a client that sets none: after the head, and at the end."""
-    prompt = layout.prompt
-    places = [prompt.markable(index) for index in ((-1, prompt.last) if tail else (-1,))]
-    return {index: FIVE_MINUTES for index in places if index is not None and layout.tokens(index) >= least_tokens}
 
 
 def _spare_slot(prompt: Prompt) -> int | None:
@@ -19,10 +14,8 @@ def _spare_slot(prompt: Prompt) -> int | None:
     return in_head[0] if len(in_head) > 1 and len(prompt.markers) < MAX_MARKERS else None
 
 
-def place(
-    prompt: Prompt, base: dict[int, int], live: list[Entry], anchor: int | None, long_until: int
-) -> dict[int, int]:
-    """`base`, with markers that reach the cache, hold the anchor, and keep all up to `long_until` for an hour."""
+def place(prompt: Prompt, base: Mapping[int, int], live: list[Entry], long_until: int) -> dict[int, int]:
+    """`base`, with markers that reach the cache, and keep all up to `long_until` for an hour."""
     markers = dict(sorted(base.items())[-MAX_MARKERS:])
     if not markers:
         return markers
@@ -31,7 +24,7 @@ def place(
         markers[deepest], tail = markers[tail], deepest
     if markers[tail] == FIVE_MINUTES:  # an entry is renewed for an hour only under a 1-hour marker
         long_until = max([long_until, *(entry.block for entry in live if entry.ttl == ONE_HOUR)])
-    wanted = [min(long_until, tail), NOWHERE if anchor is None else anchor]
+    wanted = [min(long_until, tail)]
     # Counted in blocks, not positions: only Anthropic's own API is known to merge runs of tool blocks.
     if not any(deepest <= index < deepest + LOOKBACK for index in (*markers, *wanted)):
         wanted.insert(0, deepest)

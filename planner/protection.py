@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 import re
 
-from cachelane.core import EXPAND_TOOL
+from cachelane.core import EXPAND_TOOLS
 from cachelane.core.config import Config
 from cachelane.core.prompt import Block, Prompt, Use
-from cachelane.planner import globs
-from cachelane.planner.forecast.references import WRITING_TOOLS, References
+from cachelane.planner import globs, tuning
+from cachelane.planner.forecast.references import References
 
 # Skills, tool references, the user's answers, plans and sub-agents' reports.
 PROTECTED_TOOLS = (
@@ -19,15 +19,6 @@ PROTECTED_TOOLS = (
 _USER_SPOKE = "the user said:"
 _INSTRUCTION_FILE = re.compile(r"\b(?:CLAUDE|CLAUDE\.local|AGENTS)\.md$|\.claude[/\\].*SKILL\.md$")
 _PLAN_FILE = re.compile(r"\.claude[/\\]plans[/\\]")
-_PROSE = ".md", ".txt", ".html", ".rst"
-EXPANDED_PATIENCE = 5  # an expanded result must be idle this many times longer than others
-
-# The chance that a fresh block of 1,000 tokens is needed again after it is pruned. Code that the model wrote or read
-# gets edited; logs and prose seldom are. The chance fades as the file goes untouched.
-WRITTEN_RISK, READ_RISK, OTHER_RISK, PROSE_FACTOR = 0.15, 0.09, 0.02, 0.25
-FADING_TURNS, SATURATING_TOKENS = 35, 4000
-# In the middle of a piece of work, the files of the last few turns are far likelier to be needed.
-WORKING_SET_FACTOR, WORKING_SET_TURNS = 3, 10
 
 NEWEST, IN_USE, EXCLUDED = "newest turn", "in use", "excluded"
 
@@ -39,7 +30,6 @@ class Protection:
         self._globs = [(chosen, reason) for chosen, reason in lists if chosen]
         self._reminders = set(references.reminders.values())
         self._patience = config["pruner.k"]
-        self._working_set = WORKING_SET_FACTOR if prompt.answers_a_call else 0
 
     def chosen_by_user(self, call: Block) -> str:
         for chosen, reason in self._globs:
@@ -74,19 +64,12 @@ class Protection:
         """Why this result is not eligible yet, if so."""
         if self._prompt.blocks[use.result].turn == self._prompt.turn:
             return NEWEST
-        patience = self._patience * (EXPANDED_PATIENCE if use.tool == EXPAND_TOOL else 1)
+        patience = self._patience * (tuning.EXPANDED_PATIENCE if use.tool in EXPAND_TOOLS else 1)
         return IN_USE if self.idle_turns(use) < patience else ""
 
-    def risk(self, use: Use, index: int) -> float:
-        """The expected number of refetches if the block at `index`, of this use, is pruned."""
+    def risk(self, use: Use) -> float:
+        """The expected number of refetches if this result is pruned."""
         call = self._prompt.blocks[use.call]
-        if use.tool in WRITING_TOOLS:
-            chance = WRITTEN_RISK if index == use.call else OTHER_RISK
-        else:
-            chance = READ_RISK if use.tool in ("Read", EXPAND_TOOL) else OTHER_RISK
-        if call.path.endswith(_PROSE):
-            chance *= PROSE_FACTOR
+        chance = tuning.READ_RISK if use.tool in ("Read", *EXPAND_TOOLS) else tuning.OTHER_RISK
         idle = self._prompt.turn - max(call.turn, self._references.touched.get(call.path, 0))
-        size = min(self._prompt.blocks[index].tokens, SATURATING_TOKENS)
-        freshness = math.exp(-idle / FADING_TURNS) + self._working_set * math.exp(-idle / WORKING_SET_TURNS)
-        return chance * math.sqrt(size / 1000) * freshness
+        return chance * math.sqrt(self._prompt.blocks[use.result].tokens / 1000) * math.exp(-idle / tuning.FADING_TURNS)

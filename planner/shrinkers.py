@@ -17,7 +17,7 @@ LEAST_SAVING = 120  # characters; below this a note costs more attention than it
 LONGEST_TEXT = 1 << 20
 
 _COLOUR = r"\x1b\[(?:[\d;:]*m|[012]?K|\?25[hl])"
-_PROGRESS = r"\d%|\d ?/ ?\d|[#=\u2588\u2501]{3}|[\u2800-\u28ff]"
+_ERASE = r"\r\x1b\[[02]?K|\x1b\[2K\r"
 _HOOK_NOTE = r"\[cachelane: (\d{1,7}) characters of [a-z, ]+ removed\]\s*$"
 # Their output may be a file's own text, which an Edit has to quote exactly.
 _SHOWS_FILES = r"(?:^|[\s;&|(`/])(?:cat|bat|nl|sed|awk|less|more|e?grep|rg|ag|diff|show|blame|Get-Content|type)(?:\s|$)"
@@ -34,22 +34,17 @@ def apply(text: str, cuts: Iterable[Cut]) -> str:
     return "".join(pieces) + text[at:]
 
 
-def _shape(frame: str) -> str:
-    return re.sub(rf"{_COLOUR}|[\W\d_]+", "", frame)
-
-
 def terminal(text: str) -> list[Cut]:
-    """Colour codes, and each frame of a progress line that the next frame draws over."""
+    """Colour codes, and text that the program erases. A bare carriage return may end a row, so it erases nothing."""
     cuts: list[Cut] = []
     at = 0
-    for line in text.split("\n") if "\r" in text or "\x1b" in text else ():
-        frames = line.split("\r")
-        for frame, following in zip(frames, [*frames[1:], ""], strict=True):
-            if re.search(_PROGRESS, following) and re.search(_PROGRESS, frame) and _shape(frame) == _shape(following):
-                cuts.append((at, at + len(frame) + 1, ""))
-            elif "\x1b" in frame:
-                cuts += [(at + code.start(), at + code.end(), "") for code in re.finditer(_COLOUR, frame)]
-            at += len(frame) + 1
+    for line in text.split("\n") if "\x1b" in text else ():
+        # Any other code may move the cursor, and then what is erased is not certain.
+        is_plain = "\x1b" not in re.sub(_COLOUR, "", line)
+        erased = max([0, *(found.end() for found in re.finditer(_ERASE, line))]) * is_plain
+        cuts += [(at, at + erased, "")] * bool(erased)
+        cuts += [(at + code.start(), at + code.end(), "") for code in re.compile(_COLOUR).finditer(line, erased)]
+        at += len(line) + 1
     return cuts
 
 
@@ -78,7 +73,7 @@ def json_whitespace(text: str) -> list[Cut]:
     except (ValueError, RecursionError):
         return []
     # A JSON string holds no raw newline, so this never reaches inside one.
-    return [(gap.start(), gap.end(), "") for gap in re.finditer(r"\r?\n[ \t\r\n]*", text.rstrip())]
+    return [(gap.start(), gap.end(), "") for gap in re.finditer(r"\r?\n[ \t\r\n]*", text.rstrip(" \t\r\n"))]
 
 
 SHRINKERS: dict[str, tuple[Callable[[str], list[Cut]], str]] = {
@@ -95,11 +90,11 @@ def _may_show_a_file(command: str) -> bool:
 
 def shrink(text: str, command: str, enabled: Iterable[str], *, way_back: str = "") -> list[list[Cut]]:
     """Stages of cuts for a command's output, ending with a note. Empty unless the whole is worth it."""
-    if not LEAST_SAVING < len(text) <= LONGEST_TEXT or removed_by_hook(text):
+    if not LEAST_SAVING < len(text) <= LONGEST_TEXT or "[cachelane:" in text:  # it could pass for one of our notes
         return []
     stages, removed, current = [], [], text
     for name, (shrinker, description) in SHRINKERS.items():
-        cuts = shrinker(current) if name in enabled else []
+        cuts = shrinker(current) if name in enabled and "[cachelane:" not in current else []
         if cuts and (name != "json_whitespace" or re.search(_PRINTS_JSON, command)):
             stages.append(cuts)
             removed.append(description)

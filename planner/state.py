@@ -1,96 +1,158 @@
-"""What the planner remembers between requests, and the plan that it makes for one."""
+"""What a session remembers, and the plan for one request. Only `Session` changes these."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from cachelane.core.bill import QUOTA, Bill, Tariff
 from cachelane.core.cache import Entry, Layout, Lookup, PromptCache
-from cachelane.core.models import Model
-from cachelane.core.prompt import Prompt
-from cachelane.core.usage import Usage
-from cachelane.planner.accounting.counting import reading_for
+from cachelane.core.config import Config
+from cachelane.core.models import Model, ModelTable
+from cachelane.core.prompt import CHARS_PER_TOKEN, FIVE_MINUTES, Prompt
+from cachelane.core.usage import NO_USAGE, Usage
+from cachelane.planner.accounting.baseline import Baseline
+from cachelane.planner.accounting.counting import Reading
 from cachelane.planner.accounting.lessons import Lessons
-from cachelane.planner.forecast.habits import NOTHING
+from cachelane.planner.choose import Account
+from cachelane.planner.forecast.habits import NOBODY, Habits
 from cachelane.planner.forecast.references import References
 from cachelane.planner.frozen import NOTHING_FROZEN, Effect, Frozen, effect_of
-from cachelane.planner.moves.prune import Batch
-from cachelane.planner.moves.shrink import Shrinker
+from cachelane.planner.moves.repeats import Shrinker
 
-# No session may cost more than 1.10 of plain Claude Code. The rest is room for errors of estimate.
-SPENDING_CAP = 1.095
-_STORED = "scale", "sent", "last_at", "cold_starts"
+MAIN = ""  # the main thread's agent id
+
+
+@dataclass
+class Knowledge:
+    """What all of a user's sessions share."""
+
+    config: Config
+    models: ModelTable
+    habits: Habits = field(default_factory=Habits)
+    lessons: dict[str, Lessons] = field(default_factory=dict)
+    quota: Tariff = QUOTA
+
+    def lessons_of(self, key: str) -> Lessons:
+        return self.lessons.get(key) or self.lessons.setdefault(key, Lessons())
 
 
 @dataclass(slots=True)
-class Account:
-    """A session's bill beside plain Claude Code's, in cost units times each model's input price."""
+class Client:
+    """The Claude Code process behind a session: how it would run unaided, and what it was told to do otherwise."""
 
-    paid: float = 0
-    baseline: float = 0
+    subscription: bool = False
+    has_plugin: bool = False
+    ttl: int = FIVE_MINUTES
+    window: int = 0  # 0 for the model's own
+    largest: int = 0  # prompt so far, which shows how large the window really is
+    fixed: list[str] = field(default_factory=list)  # the settings that the user chose
+    never_compacts: bool = False
+    deferred: dict[str, int] = field(default_factory=dict)  # tool to tokens
+    called: list[str] = field(default_factory=list)  # rare tools
+    chosen_ttl: int = 0
+    chosen_window: int = 0
+    compacting_until: float = 0  # a compaction that ends by then is the one that we ordered
+    prompted: bool = False  # and no reply has come since
+    known_cold: bool = False  # it resumed after its cache had expired
+    quiet_until: float = 0  # the API asked for no more requests until then
 
-    def add(self, model: Model, paid: float, baseline: float) -> None:
-        weight = model.prices.input if model.prices else 1
-        self.paid += paid * weight
-        self.baseline += baseline * weight
 
-    def affords(self, model: Model, paid: float, baseline: float = 0, cap: float = SPENDING_CAP) -> bool:
-        after = Account(self.paid, self.baseline)
-        after.add(model, paid, baseline)
-        return after.paid <= cap * after.baseline
+@dataclass(slots=True)
+class Thread:
+    """The main conversation, or one sub-agent."""
+
+    agent_type: str = ""
+    model: str = ""
+    lessons_key: str = ""
+    form: Usage = NO_USAGE  # its speed and place
+    requests: int = 0
+    at: float = 0  # when the last request began
+    cached: int = 0  # tokens
+    size: int = 0  # the same, with the reply
+    ttl: int = 0
+    warm_until: float = 0
+    waiting: str = NOBODY
+    pings: int = 0  # in this pause
+    pinged_at: float = 0
+    settled: bool = True  # nothing more is done in this pause
+    compacted: bool = False
+    fetching: bool = False  # the last reply only asked for one of our tools
+    fetched: int = 0  # tokens that came that way
+    long_tier_gain: float | None = 0  # what the 1-hour setting would have saved so far; None once that was said
+    baseline: Baseline = field(default_factory=Baseline)
+
+
+@dataclass(slots=True)
+class SessionState:
+    """The part of a session that is stored."""
+
+    account: Account = field(default_factory=Account)
+    client: Client = field(default_factory=Client)
+    threads: dict[str, Thread] = field(default_factory=dict)
+
+
+class OwnEdit(NamedTuple):
+    """The client's own request to clear tool results."""
+
+    keep: int
+    after_tokens: int = 0
+    after_uses: int = 0
+    at_least: int = 0
 
 
 class Traits(NamedTuple):
     """What matters about a request besides its prompt."""
 
     side: bool = False  # a side question, compaction or token count: it follows decisions and makes none
+    compaction: bool = False
     subscription: bool = False
-    sub_agent: bool = False
+    foreign: bool = False  # from some other program than Claude Code
     movable_markers: bool = True
     pingable: bool = True
+    fast: bool = False
+    wide: bool = False  # it asks for the 1M context
     edits_its_own_context: bool = False
+    own_edit: OwnEdit | None = None
+    agent_type: str = ""
+    upstream: str = ""
 
 
 @dataclass(slots=True)
 class Conversation:
-    """One lineage of prefixes, on one model."""
+    """One lineage of prefixes, on one model. A compaction or a model switch gives a thread a new one."""
 
     model: Model
-    account: Account
-    lessons: Lessons
     frozen: Frozen = NOTHING_FROZEN
     cache: PromptCache = field(default_factory=PromptCache)
-    unaided_cache: PromptCache = field(default_factory=PromptCache)  # as it would be without CacheLane
-    scale: float = 1  # reported tokens per estimated token
+    scale: float = 1  # reported tokens per estimated token, over the whole prompt
+    text_scale: float = 0  # the same for text alone, which a PDF does not distort; 0 until it is measured
+    pruned_scale: float = 0  # the same for what is pruned
     sent: tuple[int, int] = (-1, 0)  # the last block that went out
     last_at: float = 0
-    cold_starts: int = 0
+    pruned: int = 0  # results, in the last request that was answered
     references: References = field(default_factory=References)
     shrinker: Shrinker = field(default_factory=Shrinker)
     checked_globs: object = None
-    _effect: tuple[Effect, int] = (Effect(NOTHING_FROZEN), 0)
+    _effect: tuple[Effect, int] | None = None
 
-    def effect(self, frozen: Frozen, prompt: Prompt) -> Effect:
-        effect, uses_seen = self._effect
-        if not effect.holds_for(prompt, frozen, uses_seen):
-            effect = effect_of(frozen, prompt, may_rewrite=not self.model.checks_prefix)
+    @property
+    def per_text(self) -> float:
+        return self.text_scale or CHARS_PER_TOKEN / self.model.chars_per_token
+
+    def effect(self, frozen: Frozen, prompt: Prompt, reading: Reading) -> Effect:
+        effect, uses_seen = self._effect or (None, 0)
+        if not effect or not effect.holds_for(prompt, frozen, reading, uses_seen):
+            effect = effect_of(frozen, prompt, reading, may_rewrite=not self.model.checks_prefix)
         self._effect = effect, len(prompt.uses)
         return effect
-
-    def state(self) -> dict[str, Any]:
-        caches = {"cache": self.cache.state(), "unaided_cache": self.unaided_cache.state()}
-        return caches | {name: getattr(self, name) for name in _STORED}
-
-    def restore(self, state: dict[str, Any]) -> None:
-        self.cache, self.unaided_cache = PromptCache.of(state["cache"]), PromptCache.of(state["unaided_cache"])
-        for name in _STORED:
-            setattr(self, name, state[name])
 
 
 @dataclass(slots=True)
 class Plan:
     """How one request is sent, and what the cache is expected to do with it."""
 
+    agent: str
     conversation: Conversation
     traits: Traits
     at: float
@@ -100,21 +162,14 @@ class Plan:
     live: list[Entry]
     lookup: Lookup
     last: int  # the last block to send; a ping may stop short
-    batch: Batch | None = None
+    clears: bool = False  # whether our edit goes out, and not just the client's own
     shrunk_tokens: int = 0  # newly, in this request
-    reasons: list[str] = field(default_factory=list)
-    reading: str = field(init=False)  # how `keep` is counted; another reply may teach otherwise while this is in flight
-
-    def __post_init__(self) -> None:
-        self.reading = reading_for(self.conversation.lessons)
+    reasons: tuple[str, ...] = ()
+    no_pruning: str = ""  # why not
 
     @property
     def prompt(self) -> Prompt:
         return self.layout.prompt
-
-    @property
-    def is_whole(self) -> bool:
-        return self.last == self.prompt.last
 
     @property
     def is_promoted(self) -> bool:
@@ -123,7 +178,13 @@ class Plan:
     @property
     def predicted(self) -> Usage:
         usage = self.lookup.usage(self.layout, self.conversation.scale)
-        return usage if self.is_whole else usage._replace(input=0)
+        if self.last < self.prompt.last or self.traits.fast:
+            return usage._replace(input=usage.input * (self.last == self.prompt.last), fast=self.traits.fast)
+        return usage
+
+    @property
+    def bill(self) -> Bill:
+        return Bill.of(self.conversation.model, self.predicted)
 
     @property
     def ttl(self) -> int:
@@ -137,41 +198,28 @@ class Plan:
         return hit >= 0 and self.prompt.blocks[hit].turn >= self.prompt.turn - 1
 
     @property
-    def cost(self) -> float:
-        return self.conversation.model.rates.of_prompt(self.predicted)
-
-    @property
-    def anchor(self) -> int | None:
-        return anchor_of(self.effect, self.prompt)
-
-
-def anchor_of(effect: Effect, prompt: Prompt) -> int | None:
-    """The end of the last pruned turn: the next prune changes nothing before it."""
-    return prompt.markable(prompt.turn_end(effect.pruned[-1].result)) if effect.pruned else None
+    def keep(self) -> int:
+        """The `keep` that clears exactly up to the frontier."""
+        effect = self.effect
+        return len(effect.frozen.rules.counted(effect.reading, self.prompt, self.prompt.uses[effect.frontier :]))
 
 
 @dataclass(slots=True)
-class Thread:
-    """A session's main thread or one of its sub-agents. Compaction or a model switch gives it a new conversation."""
+class Ping:
+    """A ping through the proxy. A `probe` ends early, to learn cheaply whether reads renew the cache."""
 
-    session: str
-    agent: str = ""
+    plan: Plan
+    deadline: float
+    probe: bool = False
+    is_retry: bool = False
+
+
+@dataclass(slots=True)
+class Relayed:
+    """What is held in memory about a thread that goes through the proxy."""
+
     plan: Plan | None = None  # of the last request that the API accepted
-    waiting: str = NOTHING
-    may_ping: bool = False
-    pings: int = 0  # in this pause
-    pinged_at: float = 0
-    considered_until: float = 0  # entries that expire before this have had their chance of a ping
-    compacted: bool = False
-    advised: bool = False
-    long_tier_gain: float = 0  # what the 1-hour setting would have saved plain Claude Code so far
-    known_cold: bool = False  # the client says that it resumed after its cache expired
-
-
-def presume_warm(conversation: Conversation, thread: Thread, prompt: Prompt, now: float) -> None:
-    """Joining a conversation midway, take its cache to be live. The other guess could rewrite a warm prefix."""
-    if conversation.last_at or thread.plan or thread.known_cold or not prompt.turn or not prompt.markers:
-        return
-    if (before := prompt.before_newest_turn) is not None:
-        entries = [Entry(before, Layout(prompt).key(before), prompt.ttl, now + 1)]
-        conversation.cache, conversation.unaided_cache = PromptCache(entries), PromptCache(entries)
+    unanswered: int = 0
+    failures: int = 0  # of changed requests, in a row
+    ping: Ping | None = None  # in flight, or waiting for `retry_at`
+    retry_at: float | None = None

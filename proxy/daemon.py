@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import gc
 import hmac
+import inspect
 import json
 import math
 import os
@@ -14,18 +15,20 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from cachelane.core import VERSION, CacheLaneError
 from cachelane.core.config import Config
 from cachelane.formats import originals
-from cachelane.planner.forecast.habits import DELEGATE, USER
+from cachelane.planner import events
 from cachelane.proxy import logs, wire
 from cachelane.proxy.clock import Clock
-from cachelane.proxy.lanes import Lane
 from cachelane.proxy.logs import log
+from cachelane.proxy.memory import Lane
 from cachelane.proxy.server import Exchange, Server
 from cachelane.proxy.service import Service
+from cachelane.proxy.upstream import Route, probe
 from cachelane.store import config as configs
 from cachelane.store import files, link, paths
 
@@ -57,17 +60,46 @@ class Daemon:
         self._unusable: set[tuple[str, int]] = set()
 
     def _claim(self) -> None:
-        paths.make_home()
-        os.chmod(paths.home(), 0o700)
-        self._lock = files.lock(paths.own(paths.DAEMON_LOCK), wait=0.3)  # others take it for an instant, to look
-        if self._lock is None:
-            raise AlreadyRunning("CacheLane is already running; it is left alone.")
-        files.remove(paths.own(paths.DAEMON_PORT))
+        """A home that cannot be written stops no relay: the port then settles which daemon runs."""
+        with suppress(OSError):
+            paths.make_home()
+            os.chmod(paths.home(), 0o700)
+        with suppress(OSError):
+            self._lock = files.lock(paths.own(paths.DAEMON_LOCK), wait=0.3)  # others take it for an instant, to look
+            if self._lock is None:
+                raise AlreadyRunning("CacheLane is already running; it is left alone.")
+            files.remove(paths.own(paths.DAEMON_PORT))
         logs.start()
-        stored = (files.read_bytes(paths.own(paths.TOKEN)) or b"").decode()
-        self._token = self._token or stored or secrets.token_hex(16)
-        if stored != self._token:
-            files.write_atomic(paths.own(paths.TOKEN), self._token.encode())
+        with suppress(OSError):
+            if self._token and self._token != link.read_token():
+                files.write_atomic(paths.own(paths.TOKEN), self._token.encode())
+            self._token = link.make_token()
+        self._token = self._service.routing.token = self._token or secrets.token_hex(16)
+
+    async def _listen(self) -> int:
+        """If another program has the port, a daemon that hooks started takes a spare one, which the plugin is told."""
+        config, spare = self._service.config, paths.own(paths.SPARE_PORT)
+        host, wanted = config["proxy.host"], config["proxy.port"]
+        instead_of, _, last = (files.read_bytes(spare) or b"").partition(b" ")
+        ports = [wanted]
+        if self._detached and self._lock is not None:  # the last spare one first: open windows may still use it
+            ports = [int(last)] if instead_of == b"%d" % wanted and last.isdigit() else []
+            ports += wanted, 0
+        for port in ports:
+            try:
+                port = await self._server.listen(host, port)
+            except (OSError, OverflowError) as error:
+                fault = os.strerror(getattr(error, "errno", 0) or 0)
+                continue
+            if port != wanted:
+                with suppress(OSError):
+                    files.write_atomic(spare, b"%d %d" % (wanted, port))
+            return port
+        log.error("cannot listen on %s: %s", config.base_url, fault)
+        raise CacheLaneError(
+            f"cannot listen on {config.base_url}: {fault}. Free the port, or run `cachelane config "
+            "set proxy.port PORT`."
+        )
 
     def _announce(self) -> None:
         with suppress(OSError):  # a full disk must not stop the relay
@@ -75,7 +107,8 @@ class Daemon:
 
     def _release(self) -> None:
         if self._lock is not None:
-            files.remove(paths.own(paths.DAEMON_PORT))
+            with suppress(OSError):
+                files.remove(paths.own(paths.DAEMON_PORT))
             os.close(self._lock)
             self._lock = None
 
@@ -94,19 +127,15 @@ class Daemon:
         service, loop = self._service, asyncio.get_running_loop()
         self._claim()
         await service.start()
-        try:
-            self._port = await self._server.listen(service.config["proxy.host"], service.config["proxy.port"])
-        except OSError as error:
-            message = f"cannot listen on {service.config.base_url}: {os.strerror(error.errno or 0)}"
-            log.error("%s", message)
-            raise CacheLaneError(f"{message}. Free the port, or run `cachelane config set proxy.port PORT`.") from error
+        self._port = await self._listen()
         self._announce()
         for number in signal.SIGINT, signal.SIGTERM:
             if sys.platform == "win32":
                 signal.signal(number, lambda *_: loop.call_soon_threadsafe(self._on_signal))
             else:
                 loop.add_signal_handler(number, self._on_signal)
-        log.info("version %s listening on %s", VERSION, service.config.base_url)
+        log.info("version %s listening on port %d", VERSION, self._port)
+        await self._follow_address()
         on_ready(f"CacheLane {VERSION} is listening on {service.config.base_url}, for {service.config.upstream}")
         await self._tick_until_stopped()
         with suppress(TimeoutError):
@@ -128,8 +157,7 @@ class Daemon:
         now = time.monotonic()
         for session in [session for session, seen in self._present.items() if seen.until <= now]:
             if self._present.pop(session).windowed:  # its window was killed, so no session-end hook will run
-                for lane in self._service.traffic.lanes.of_session(session):
-                    lane.thread.may_ping, lane.login = False, None
+                self._service.traffic.memory.end(session)
         if self._present or self._server.is_answering:
             self._needed_at = now
         elif self._detached and now - self._needed_at > GRACE_SECONDS:
@@ -144,6 +172,7 @@ class Daemon:
         try:
             self._port = await self._server.listen(*address)
             self._announce()
+            files.remove(paths.own(paths.SPARE_PORT))
         except OSError:
             self._unusable.add(address)
             log.error("cannot listen on %s", self._service.config.base_url)
@@ -156,8 +185,9 @@ class Daemon:
 
     async def _handle(self, exchange: Exchange) -> None:
         if not exchange.target.startswith(link.CONTROL.encode()):
-            if self._detached and exchange.method == b"POST":
-                self._heard_from(wire.label_of(exchange)[0])
+            session = wire.Head(exchange.target, exchange.named).session
+            if self._detached and session != wire.NO_SESSION:  # some other program is no reason to stay
+                self._heard_from(session)
             await self._service.relay(exchange)
             return
         name = exchange.target.decode("latin-1").removeprefix(link.CONTROL)
@@ -166,16 +196,20 @@ class Daemon:
         ):
             exchange.refuse(401, "control requests need the token")
             return
+        handler = partial(self._hello, exchange.port) if name == "hello" else getattr(self, f"on_{name}", None)
         try:
             payload = json.loads(exchange.body or b"{}")
-            if name == "hello":
-                exchange.answer(200, self._hello(exchange.port, **payload))
-            else:
-                exchange.answer(200, await getattr(self, f"on_{name}")(**payload))
-        except (ValueError, TypeError, AttributeError, RecursionError):
+            inspect.signature(handler).bind(**payload)  # type: ignore[arg-type]
+        except (ValueError, TypeError, RecursionError):
             exchange.refuse(400, "no such control request")
+            return
+        try:
+            exchange.answer(200, await handler(**payload))  # type: ignore[misc]
+        except Exception as error:  # noqa: BLE001 - whoever asked is told, and the daemon goes on
+            log.exception("the control request %s failed", name)
+            exchange.refuse(500, f"{name} failed with {type(error).__name__}; see {paths.own(paths.LOG)}")
 
-    def _hello(self, port: int, challenge: str, installing: bool = False) -> dict[str, Any]:
+    async def _hello(self, port: int, challenge: str, installing: bool = False) -> dict[str, Any]:
         # Without the token file nobody can tell that this daemon is ours. After a purge, only an install wants it back.
         if not self._server.draining and (installing or self._lock) and not os.path.exists(paths.own(paths.TOKEN)):
             self._release()
@@ -196,50 +230,62 @@ class Daemon:
             "pid": os.getpid(),
             "port": self._port,
             "upstream": service.config.upstream,
-            "conversations": len(service.traffic.lanes.held),
+            "conversations": len(service.traffic.memory.lanes),
             "config_problem": service.config_problem,
             "database_problem": service.storage.problem,
         }
 
-    async def on_session(self, session: str, *, cold: bool = False, delegating: bool = False) -> None:
-        self._heard_from(session)
-        if not cold and not delegating:
-            return
-        thread = self._service.traffic.lanes.lane(session, "", self._service.clock.now()).thread
-        thread.known_cold |= cold
-        if delegating and thread.waiting == USER:
-            thread.waiting = DELEGATE
+    def _meet(self, session: str, route: dict[str, Any] | None, *, windowed: bool = False) -> None:
+        self._heard_from(session, windowed=windowed)
+        if route:
+            self._service.routing.learn(session, **route)
+
+    async def on_session(
+        self, session: str, route: Any = None, *, cold: bool = False, delegating: bool = False
+    ) -> None:
+        self._meet(session, route)
+        if cold or delegating:
+            held = await self._service.traffic.memory.session(session)
+            held.session.handle(events.Hinted(self._service.clock.now(), cold, delegating))
+
+    async def on_event(self, session: str, event: dict[str, Any], route: Any = None) -> dict[str, Any]:
+        self._meet(session, route)
+        if event.get("event") == "end":
+            await self.on_session_end(session)
+        return await self._service.on_plugin_event(event)
 
     async def on_session_end(self, session: str) -> None:
         self._present.pop(session, None)
         self._needed_at = time.monotonic()
-        self._service.traffic.lanes.end_session(session, self._service.clock.now())
+        self._service.traffic.memory.end(session)
 
-    async def on_window(self, session: str) -> None:
-        self._heard_from(session, windowed=True)
+    async def on_window(self, session: str, route: Any = None) -> None:
+        self._meet(session, route, windowed=True)
 
     def _callers(self, call: str) -> list[Lane]:
-        return [lane for lane in self._service.traffic.lanes.held.values() if lane.reply and call in lane.reply.calls]
+        return [lane for lane in self._service.traffic.memory.lanes.values() if lane.reply and call in lane.reply.calls]
 
     async def on_caller(self, call: str) -> str:
-        return next((lane.thread.session for lane in self._callers(call)), "")
+        return next((lane.held.identity for lane in self._callers(call)), "")
 
     async def on_expand(self, call: str, session: str, query: str) -> dict[str, Any] | None:
         """Finds the caller by the id of its call. A session id goes stale after /clear, so it is a last resort."""
-        main = [lane for lane in self._service.traffic.lanes.of_session(session) if not lane.thread.agent]
+        main = [lane for lane in self._service.traffic.memory.lanes_of(session) if not lane.agent]
         for lane in self._callers(call) if call else main:
-            if lane.request and (plan := lane.thread.plan):
+            if lane.request and (plan := lane.plan):
                 changed = {use.id for use in plan.effect.pruned} | plan.effect.frozen.shrunk.keys()
-                return originals.expand(plan.prompt.history, lane.request.raw_block, changed, query)
+                return originals.of_request(lane.request, changed, query)
         return None
+
+    async def on_probe(self, upstream: str, network: dict[str, str]) -> int | str:
+        return await probe(Route(upstream, network))
 
     async def on_relay_only(self, seconds: float) -> None:
         self._service.relay_only_until = self._service.clock.now() + seconds
 
     async def on_forget_lessons(self) -> None:
-        for lessons in self._service.traffic.lanes.lessons.values():
-            lessons.stood_down.clear()
-            lessons.misses.clear()
+        for lessons in self._service.knowledge.lessons.values():
+            lessons.forget()
 
     async def on_install(self) -> None:
         self._service.storage.enabled, self._service.relay_only_until = True, 0

@@ -13,6 +13,7 @@ from cachelane.store import paths
 
 LOG_BYTES, LOG_FILES = 10 << 20, 5
 log = logging.getLogger("cachelane")
+log.addHandler(logging.NullHandler())
 
 
 class _WithoutMessages(logging.Formatter):

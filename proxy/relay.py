@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
 
 from cachelane.formats.reply import ReplyReader
+from cachelane.planner.events import NO_ANSWER
 from cachelane.proxy import wire
 from cachelane.proxy.logs import log
 from cachelane.proxy.server import Exchange
 from cachelane.proxy.traffic import Call, Traffic
-from cachelane.proxy.upstream import Response, Upstream, UpstreamError
-
-_REFUSALS = 400, 422
+from cachelane.proxy.upstream import Response, Route, Upstream, UpstreamError
 
 
 def reader_for(response: Response) -> ReplyReader:
@@ -27,50 +27,68 @@ async def read_whole(response: Response) -> ReplyReader:
 
 
 class Relay:
-    def __init__(self, exchange: Exchange, base: str, upstream: Upstream, traffic: Traffic) -> None:
-        self._exchange, self._base, self._upstream, self._traffic = exchange, base, upstream, traffic
+    def __init__(self, exchange: Exchange, head: wire.Head, route: Route, upstream: Upstream, traffic: Traffic) -> None:
+        self._exchange, self._head, self._route, self._upstream, self._traffic = (
+            exchange,
+            head,
+            route,
+            upstream,
+            traffic,
+        )
+        self._original = wire.Outgoing(exchange.headers, exchange.body)
         self._started = False
         self._reader: ReplyReader | None = None
 
-    async def run(self) -> None:
+    async def run(self, on_headers: Callable[[Response], object]) -> None:
         exchange, call = self._exchange, None
-        if exchange.method == b"POST" and wire.path_of(exchange).endswith((wire.MESSAGES, wire.COUNT_TOKENS)):
-            call = await self._traffic.prepare(exchange, self._base)
+        if exchange.method == b"POST" and self._head.path.endswith((wire.MESSAGES, wire.COUNT_TOKENS)):
+            call = await self._traffic.prepare(self._head, self._route, self._original)
         try:
-            while not await self._attempt(call):
+            while not await self._attempt(call, on_headers):
                 pass
         except UpstreamError as error:
-            log.warning("upstream %s: %s", self._base, error)
+            base = self._route.upstream
+            log.warning("upstream %s: %s", base, error)
             if not self._started:
-                exchange.refuse(502, f"no answer from {self._base} ({error}). `cachelane doctor --probe` may say why.")
+                exchange.refuse(502, f"no answer from {base} ({error}). `cachelane doctor --probe` may say why.")
         finally:
-            if self._reader:
-                self._reader.close()
             if call:  # after whatever else is ready to run: the bookkeeping is never urgent
-                asyncio.get_running_loop().call_soon(self._traffic.finished, call, self._reader)
+                asyncio.get_running_loop().call_soon(self._finish, call)
 
-    async def _attempt(self, call: Call | None) -> bool:
-        """False if the API refused our changes, and the original must be sent in their place."""
-        exchange = self._exchange
-        headers, body = call.outgoing if call else (exchange.headers, exchange.body)
-        async with self._upstream.open(self._base, exchange.method, exchange.target, headers, body) as response:
-            if call and call.is_changed and response.status in _REFUSALS:
-                self._traffic.refused(call, (await read_whole(response)).error)
-                return False
-            exchange.start(response.status, response.headers, response.reason)
-            self._started = True
-            await self._stream(response, call if response.status == 200 else None)
+    def _finish(self, call: Call) -> None:
+        if (reader := self._reader) and not reader.billed:
+            reader.close()
+            self._traffic.accepted(call, reader)
+        self._traffic.finished(call, reader)
+
+    async def _attempt(self, call: Call | None, on_headers: Callable[[Response], object]) -> bool:
+        """False if the upstream did not take our changes, and the original must be sent in their place."""
+        exchange, traffic, outgoing = self._exchange, self._traffic, call.outgoing if call else self._original
+        try:
+            async with self._upstream.open(self._route, exchange.method, self._head.target, *outgoing) as response:
+                if call and response.status >= 400 and traffic.should_resend(call, response.status):
+                    traffic.resend(call, response.status, (await read_whole(response)).error)
+                    return False
+                exchange.start(response.status, response.headers, response.reason)
+                self._started = True
+                await self._stream(response, call if response.status == 200 else None)
+                on_headers(response)
+        except UpstreamError:
+            if self._started or not call or not traffic.should_resend(call, NO_ANSWER):
+                raise
+            traffic.resend(call, NO_ANSWER, "")
+            return False
         return True
 
     async def _stream(self, response: Response, call: Call | None) -> None:
-        reader = None
+        reader = self._reader = reader_for(response) if call else None
         async for chunk in response.chunks():
             await self._exchange.write(chunk)
-            if call and not reader:
-                reader = self._reader = reader_for(response)
-                self._traffic.accepted(call, reader)
-            if reader:
+            if call and reader:
+                had_usage = reader.billed
                 reader.feed(chunk)
+                if not had_usage:
+                    self._traffic.accepted(call, reader)
         is_events = response.header("content-type").startswith("text/event-stream")
         if reader and is_events and response.ends_by_closing and not (reader.whole or reader.error):
             raise UpstreamError("the stream ended early")

@@ -23,6 +23,7 @@ _LOOPBACK_NAMES = b"127.0.0.1", b"localhost", b"[::1]"
 _ERROR_TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
+    402: "billing_error",
     403: "permission_error",
     413: "request_too_large",
 }
@@ -131,6 +132,7 @@ class Connection(asyncio.Protocol):
     def answer(self, status: int, value: object, *, with_body: bool = True) -> None:
         body = json.dumps(value).encode()
         headers = [("content-type", "application/json"), ("content-length", str(len(body)))]
+        headers += [("x-should-retry", "false")] * (status == HTTPStatus.PAYMENT_REQUIRED)
         headers += [("connection", "close")] * self._discarding
         head = h11.Response(status_code=status, headers=headers, reason=HTTPStatus(status).phrase)
         self.send(head, *[h11.Data(data=body)] * with_body, h11.EndOfMessage())

@@ -4,54 +4,60 @@ from __future__ import annotations
 
 import asyncio
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from cachelane.core import CacheLaneError
+from cachelane.core.bill import Tariff
 from cachelane.core.config import Config
-from cachelane.planner.accounting.lessons import Lessons
-from cachelane.planner.forecast.habits import Habits
-from cachelane.planner.planning import Planner
-from cachelane.proxy import pings
+from cachelane.core.usage import as_object
+from cachelane.planner import events
+from cachelane.planner.state import Knowledge
+from cachelane.proxy import otlp, pings, plugin, wire
 from cachelane.proxy.clock import Clock
-from cachelane.proxy.lanes import Lanes
 from cachelane.proxy.logs import log
 from cachelane.proxy.relay import Relay
+from cachelane.proxy.routing import Routing, Unrouted
 from cachelane.proxy.server import Exchange
 from cachelane.proxy.storage import Storage
 from cachelane.proxy.traffic import Traffic
-from cachelane.proxy.upstream import Upstream, UpstreamError
-from cachelane.store import client_settings, files, ledger, paths, recall, telemetry
+from cachelane.proxy.upstream import Response, Upstream, UpstreamError
+from cachelane.store import client_settings, files, ledger, limits, meter, paths, telemetry
 from cachelane.store import config as configs
 from cachelane.store.models import load_usable_models
 
 TRIM_SECONDS = 600
+_METER_HEADERS = {meter.FIVE_HOUR: "anthropic-ratelimit-unified-5h", meter.SEVEN_DAY: "anthropic-ratelimit-unified-7d"}
 
 
 class Service:
     def __init__(self, config: Config, overrides: dict[str, Any], clock: Clock) -> None:
         """`overrides` are the settings given on the command line."""
         self.clock, self.overrides = clock, overrides
-        self.storage, self.upstream = Storage(), Upstream()
+        self.storage, self.upstream, self.routing = Storage(), Upstream(), Routing()
         self.config_problem = config.problem
         self.relay_only_until = 0.0
         self.saved, self._stamps = config.changed(overrides), self._file_stamps()
         self._relaying = self.saved.changed({"proxy.relay_only": True})
-        self.planner = Planner(self.saved)
+        self.knowledge = Knowledge(self.saved, load_usable_models())
+        self.traffic = Traffic(self.knowledge, self.storage, clock)
+        self.metrics = otlp.Metrics()
+        self.traffic.watchers.append(self.metrics.count)
         self._trimmed_at = clock.now() - TRIM_SECONDS + 30
+        self._readings: list[meter.Reading] = []
 
     async def start(self) -> None:
-        learned = await self.storage.read(lambda db: (recall.learned(db, "habits"), recall.lessons(db)))
-        habits, lessons = learned or (None, {})
-        self.planner.habits = Habits(**habits or {})
-        lanes = Lanes(self.storage, self.planner.habits, {key: Lessons(**value) for key, value in lessons.items()})
-        self.upstream.prepare(self.config.upstream)
+        with suppress(CacheLaneError):  # it is tried again with the first session
+            await self.traffic.memory.recall_learning()
+            self.knowledge.quota = Tariff((await self.storage.read(meter.fit)).weights)
+        self.upstream.prepare(self.routing.to(self.config.upstream))
         await self.upstream.close()  # makes httpcore import what it imports lazily
-        self.traffic = Traffic(self.planner, load_usable_models(), lanes, self.storage, self.clock)
+        await self.metrics.follow(self.config)
 
     @property
     def config(self) -> Config:
-        return self.planner.config
+        return self.knowledge.config
 
     def _file_stamps(self) -> tuple[object, ...]:
         return files.stamp(paths.own(paths.CONFIG)), files.stamp(paths.own(paths.MODELS))
@@ -61,8 +67,8 @@ class Service:
         stamps = self._file_stamps()
         if stamps != self._stamps and self.storage.enabled:
             self._stamps = stamps
-            self.traffic.models = load_usable_models()
             try:
+                self.knowledge.models = load_usable_models() or self.knowledge.models
                 config = configs.load()
                 self.saved, self.config_problem = config.changed(self.overrides) if stamps[0] else self.saved, ""
                 self._relaying = self.saved.changed({"proxy.relay_only": True})
@@ -71,24 +77,77 @@ class Service:
             except (CacheLaneError, OSError) as error:
                 self.config_problem = str(error)
                 log.error("%s", error)
-        self.planner.config = self._relaying if self.clock.now() < self.relay_only_until else self.saved
+        self.knowledge.config = self._relaying if self.clock.now() < self.relay_only_until else self.saved
 
     async def relay(self, exchange: Exchange) -> None:
         self.refresh()
-        await Relay(exchange, self.config.upstream, self.upstream, self.traffic).run()
+        head = wire.Head(exchange.target, exchange.named)
+        try:
+            route, target = await self.routing.resolve(exchange.target, head.session, self.config.upstream)
+        except Unrouted as refusal:
+            exchange.refuse(*refusal.args)
+            return
+        on_headers: Callable[[Response], object] = lambda response: self._read_meters(head, response)  # noqa: E731
+        await Relay(exchange, head._replace(target=target), route, self.upstream, self.traffic).run(on_headers)
+
+    def _read_meters(self, head: wire.Head, response: Response) -> None:
+        reported = {}
+        for kind, name in _METER_HEADERS.items() if head.is_subscription else ():
+            with suppress(ValueError):
+                used, resets_at = float(response.header(f"{name}-utilization")), response.header(f"{name}-reset")
+                reported[kind] = {"used_percentage": round(100 * used, 2), "resets_at": float(resets_at or 0)}
+        if readings := meter.readings_in(reported):
+            now = self.clock.now()
+            self.metrics.gauge(readings)
+            self.storage.later(lambda db: meter.add(db, head.session, readings, now, fresh=True))
+
+    async def on_plugin_event(self, raw: dict[str, Any]) -> dict[str, Any]:
+        self.refresh()
+        identity, now, memory = plugin.text(raw.get("session_id")), self.clock.now(), self.traffic.memory
+        if not identity or not (event := plugin.event_of(raw, self.knowledge.models, now)):
+            return {}
+        if isinstance(event, events.Ended):
+            memory.end(identity)
+            return {}
+        held, readings = await memory.session(identity), meter.readings_in(raw.get("limits"))
+        if readings:
+            held.session.handle(events.Hinted(event.at, subscription=True))
+        if place := as_object(raw.get("place")):
+            self.storage.later(lambda db: ledger.note_session(db, identity, place["project"], place["transcript"]))
+        answer = plugin.answer(self.traffic.tell(held, event))
+        memory.save(held)
+        memory.reschedule(held)
+        if notice := readings and await self._note_readings(identity, readings, plugin.moment(raw.get("at"), now)):
+            answer["notice"] = f"{answer.get('notice', '')} {notice}".strip()
+        return answer | {"login": "subscription" if held.session.state.client.subscription else "key"}
+
+    async def _note_readings(self, session: str, readings: list[meter.Reading], at: float) -> str:
+        is_new, self._readings, notice = readings != self._readings, readings, ""
+
+        def note(db: Any) -> None:
+            nonlocal notice
+            if meter.add(db, session, readings, at, fresh=True):
+                self.knowledge.quota, notice = Tariff(meter.fit(db).weights), limits.take_notice(db, at)
+
+        if is_new:
+            self.metrics.gauge(readings)
+            await self.storage.now(note)
+        return notice
 
     async def send_due_pings(self) -> None:
-        await asyncio.gather(*(pings.ping(self.traffic, self.upstream, lane) for lane in pings.take_due(self.traffic)))
+        await pings.send_due(self.traffic, self.upstream)
 
     async def tidy(self) -> None:
         now = self.clock.now()
-        self.traffic.lanes.evict(now)
+        self.traffic.memory.evict()
+        await self.metrics.follow(self.config)
         if self.storage.problem:
             await self.storage.retry()
         if now - self._trimmed_at > TRIM_SECONDS:
             self._trimmed_at = now
             self.storage.later(lambda db: ledger.trim(db, now, client_settings.transcript_days()))
-            await self._send_telemetry(now)
+            with suppress(CacheLaneError):
+                await self._send_telemetry(now)
 
     async def _send_telemetry(self, now: float) -> None:
         endpoint = self.config["telemetry.endpoint"]
@@ -98,9 +157,13 @@ class Service:
             self.storage.later(lambda db: telemetry.note_sent(db, now))
             headers, body = [(b"content-type", b"application/json")], json.dumps(payload).encode()
             with suppress(UpstreamError, TimeoutError):
-                async with asyncio.timeout(10), self.upstream.open(endpoint, b"POST", b"", headers, body):
+                async with (
+                    asyncio.timeout(10),
+                    self.upstream.open(self.routing.to(endpoint), b"POST", b"", headers, body),
+                ):
                     pass
 
     async def close(self) -> None:
         await self.storage.close()
         await self.upstream.close()
+        await self.metrics.close()

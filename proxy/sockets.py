@@ -1,4 +1,4 @@
-"""Plain asyncio streams under httpx. Its default, anyio, doubles the cost of relaying a chunk."""
+"""Plain asyncio streams under httpcore. Its default, anyio, doubles the cost of relaying a chunk."""
 
 from __future__ import annotations
 

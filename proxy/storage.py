@@ -1,4 +1,4 @@
-"""The daemon's way to the database: every call runs off the event loop, and none can fail a request."""
+"""The daemon's way to the database: every call runs off the event loop, and no write can fail a request."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class Storage:
     async def retry(self) -> None:
         await asyncio.wrap_future(self._thread.submit(self._flush))
 
-    async def now(self, change: Change, undo: Change) -> bool:
+    async def now(self, change: Change, undo: Change | None = None) -> bool:
         """Whether `change` was stored in time. If not, `undo` follows it, should it land later."""
         if not self.enabled or self.problem:
             return False
@@ -64,17 +64,17 @@ class Storage:
             await asyncio.wait([flush], timeout=DURABLE_SECONDS)
             stored = flush.done() and flush.result()
         finally:
-            if not stored:
+            if undo and not stored:
                 self.later(undo)
         return stored
 
-    async def read(self, query: Callable[[sqlite3.Connection], T]) -> T | None:
-        """On a connection of its own, since a reader need not wait behind a blocked writer."""
+    async def read(self, query: Callable[[sqlite3.Connection], T]) -> T:
+        """On a connection of its own, since a reader need not wait behind a blocked writer. Raises CacheLaneError."""
         try:
-            return await asyncio.to_thread(database.read, query) if self.enabled else None
+            return await asyncio.to_thread(database.read, query)
         except CacheLaneError as error:
             log.error("%s", error)
-            return None
+            raise
 
     async def close(self) -> None:
         self.enabled = False

@@ -1,28 +1,24 @@
-"""Takes each Messages request through the planner, behind the one fail-open boundary."""
+"""Tells each session what happens to its requests, and carries out its orders, behind the one fail-open boundary."""
 
 from __future__ import annotations
 
 import asyncio
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from cachelane.core.models import ModelTable
 from cachelane.core.reply import Reply
-from cachelane.core.turn import Turn, unaided_turn
-from cachelane.core.usage import TOKEN_CLASSES, Usage
+from cachelane.core.turn import Turn
 from cachelane.formats.request import Request, TooMuchToRead, parse
-from cachelane.planner import explanation, outcome
-from cachelane.planner.moves import ping as keepalive
-from cachelane.planner.planning import Planner
-from cachelane.planner.state import Plan, Traits, presume_warm
+from cachelane.planner import events, explanation
+from cachelane.planner.draft import Survey
+from cachelane.planner.state import Knowledge, Plan
 from cachelane.proxy import wire
 from cachelane.proxy.clock import Clock
-from cachelane.proxy.lanes import Lane, Lanes, Lineage, Login, root_of
 from cachelane.proxy.logs import log
-from cachelane.proxy.server import Exchange
+from cachelane.proxy.memory import Held, Lane, Lineage, Login, Memory
 from cachelane.proxy.storage import Storage
+from cachelane.proxy.upstream import Route
 from cachelane.store import ledger
 
 # More new input than this is read in a thread, so that other streams keep flowing.
@@ -35,25 +31,25 @@ class Planned:
     lineage: Lineage
     request: Request
     plan: Plan
-    record: Turn | None = None
-    pinged: bool = False
+    is_accepted: bool = False
 
 
 @dataclass(slots=True)
 class Call:
     """One client request on its way. Without `planned`, it goes out as it came."""
 
-    exchange: Exchange
-    upstream: str
+    head: wire.Head
+    route: Route
     at: float
+    original: wire.Outgoing
     outgoing: wire.Outgoing
     planned: Planned | None = None
     faulted: bool = False
-    refusal: str | None = None  # what the API said against the planned form
+    refusal: tuple[int, str] | None = None  # what the upstream answered to the planned form
 
     @property
     def is_changed(self) -> bool:
-        return self.outgoing.body is not self.exchange.body
+        return self.outgoing.body is not self.original.body
 
 
 async def _parsed(body: bytes, previous: Request | None) -> Request:
@@ -63,9 +59,16 @@ async def _parsed(body: bytes, previous: Request | None) -> Request:
         return await asyncio.to_thread(parse, body, previous)
 
 
+def _plan_in(orders: list[events.Order]) -> Plan:
+    return next(order.plan for order in orders if isinstance(order, events.Send))
+
+
 class Traffic:
-    def __init__(self, planner: Planner, models: ModelTable, lanes: Lanes, storage: Storage, clock: Clock) -> None:
-        self.planner, self.models, self.lanes, self.storage, self.clock = planner, models, lanes, storage, clock
+    def __init__(self, knowledge: Knowledge, storage: Storage, clock: Clock) -> None:
+        self.knowledge, self.storage, self.clock = knowledge, storage, clock
+        self.memory = Memory(storage, knowledge, clock)
+        self.name_for_others = wire.NO_SESSION  # the session that callers without one are recorded under
+        self.watchers: list[Callable[[Turn], object]] = []  # told of each turn
 
     @contextmanager
     def failing_open(self, call: Call | None = None) -> Iterator[None]:
@@ -76,109 +79,121 @@ class Traffic:
             if call:
                 call.faulted = True
 
-    async def prepare(self, exchange: Exchange, upstream: str) -> Call:
-        call = Call(exchange, upstream, self.clock.now(), wire.Outgoing(exchange.headers, exchange.body))
+    def tell(self, held: Held, event: events.Event) -> list[events.Order]:
+        """Records what the session says to, and returns all of its orders."""
+        orders = held.session.handle(event)
+        for order in orders:
+            if isinstance(order, events.Explain):
+                order.turn.detail = explanation.describe(self.knowledge.config, order.plan, order.predicted)
+        for order in orders:
+            if isinstance(order, events.Record):
+                self.record(order.turn)
+        return orders
+
+    def record(self, turn: Turn) -> None:
+        if turn.session == wire.NO_SESSION:
+            turn.session, turn.agent = self.name_for_others, ""
+        self.storage.later(lambda db: ledger.add_turn(db, turn))
+        for watcher in self.watchers:
+            watcher(turn)
+
+    async def prepare(self, head: wire.Head, route: Route, original: wire.Outgoing) -> Call:
+        call, memory = Call(head, route, self.clock.now(), original, original), self.memory
         with self.failing_open(call):
-            session, agent = wire.label_of(exchange)
-            if session == wire.NO_SESSION:
-                recent = self.lanes.of_session(session)
-                request = await _parsed(exchange.body, recent[-1].parsed if recent else None)
-                lane = self.lanes.lane(session, agent, call.at, root_of(request.prompt))
+            held = await memory.session(head.session)
+            if head.session == wire.NO_SESSION:
+                recent = memory.lanes_of(head.session)
+                request = await _parsed(original.body, recent[-1].parsed if recent else None)
+                lane = memory.lane(held, str(request.prompt.root))
             else:
-                lane = self.lanes.lane(session, agent, call.at)
-                request = await _parsed(exchange.body, lane.parsed)
+                lane = memory.lane(held, head.agent)
+                request = await _parsed(original.body, lane.parsed)
             if "thread" not in request.fields:  # it holds only the new messages
                 async with lane.lock:
                     await self._plan(call, lane, request)
         return call
 
     async def _plan(self, call: Call, lane: Lane, request: Request) -> None:
-        prompt, traits = request.prompt, wire.traits_of(call.exchange, request)
-        login = "subscription" if traits.subscription else "key"
-        lineage = await self.lanes.lineage(lane, prompt, f"{call.upstream} {prompt.model} {login}", self.models)
-        conversation = lineage.conversation
-        presume_warm(conversation, lane.thread, prompt, call.at)
-        plan = await self._made(lineage, request, traits, call.at, decide=not self.storage.problem)
+        prompt, traits, session = (
+            request.prompt,
+            wire.traits_of(call.head, request, call.route.upstream),
+            lane.held.session,
+        )
+        lineage = await self.memory.lineage(lane, prompt)
+        conversation, config = lineage.conversation, self.knowledge.config
+        event = events.Requested(call.at, lane.agent, conversation, prompt, traits, decide=not self.storage.problem)
+        if not traits.side and conversation.references.unread_tokens(prompt) > INLINE_TOKENS:
+            shrinks = not conversation.model.checks_prefix and bool(config.shrinkers)
+            event.survey = await asyncio.to_thread(
+                Survey.of, prompt, conversation.frozen, config, for_shrinking=shrinks
+            )
+        plan = _plan_in(session.handle(event))
         if not traits.side:
-            if not await self.lanes.freeze(lineage, plan.effect.frozen, call.at):
-                conversation.shrinker.restart()
-                plan = await self._made(lineage, request, traits, call.at, decide=False)
+            if not await self.memory.freeze(lineage, plan.effect.frozen, call.at):
+                event.decide = False
+                plan = _plan_in(session.handle(event))
             lane.lineage, lane.parsed = lineage, request
-        outgoing = wire.outgoing(request, call.exchange.headers, plan)
-        if not wire.path_of(call.exchange).endswith(wire.COUNT_TOKENS):
-            outcome.adopt(plan)
-            lane.unanswered += not traits.side
-            call.planned = Planned(lane, lineage, request, plan)
+        outgoing = wire.outgoing(request, call.original.headers, plan)
+        if not call.head.path.endswith(wire.COUNT_TOKENS):
+            session.handle(events.Sent(call.at, plan))
+            call.planned, lane.in_flight = Planned(lane, lineage, request, plan), lane.in_flight + 1
         call.outgoing = outgoing
 
-    async def _made(self, lineage: Lineage, request: Request, traits: Traits, now: float, *, decide: bool) -> Plan:
-        arguments = lineage.conversation, request.prompt, traits, now
-        if lineage.conversation.references.unread_tokens(request.prompt) > INLINE_TOKENS:
-            return await asyncio.to_thread(self.planner.plan, *arguments, decide=decide)
-        return self.planner.plan(*arguments, decide=decide)
+    def should_resend(self, call: Call, status: int) -> bool:
+        """Whether the original should go out in place of a changed request that failed."""
+        if not call.is_changed:
+            return False
+        with self.failing_open(call):
+            if planned := call.planned:
+                return bool(planned.lane.held.session.handle(events.Failed(self.clock.now(), planned.plan, status)))
+        return 400 <= status < 500 and status != 429
 
-    def refused(self, call: Call, message: str) -> None:
-        """The API refused what we made of the request, so the original goes out instead."""
-        call.outgoing = wire.Outgoing(call.exchange.headers, call.exchange.body)
-        call.refusal, call.faulted = message, True
+    @staticmethod
+    def resend(call: Call, status: int, message: str) -> None:
+        call.outgoing, call.refusal, call.faulted = call.original, (status, message), True
 
     def accepted(self, call: Call, reply: Reply) -> None:
-        planned = call.planned
-        if not planned:
+        """Call as soon as the reply reports usage."""
+        if not (planned := call.planned) or not reply.usage:
             return
         with self.failing_open(call):
-            lane, plan = planned.lane, planned.plan
-            if call.refusal is not None:
-                outcome.rejected(plan, call.refusal)
-                log.warning("the API refused a planned request and took the original")
-                plan = planned.plan = self.planner.untouched(plan.conversation, plan.prompt, plan.traits, plan.at)
-            planned.pinged = lane.thread.pings > 0
-            planned.record = outcome.accepted(self.planner.habits, lane.thread, plan)
-            if not plan.traits.side:
-                lane.unanswered -= 1
-                lane.request, lane.reply = planned.request, reply
-                login = Login(call.upstream, call.exchange.target, call.exchange.headers)
-                lane.login = None if plan.traits.subscription else login
-                self.schedule(lane)
+            lane, event = planned.lane, events.Accepted(call.at, planned.plan, reply.usage, call.refusal)
+            if call.refusal:
+                log.warning("the upstream failed a planned request with %d, and took the original", call.refusal[0])
+            planned.plan, planned.is_accepted = _plan_in(lane.held.session.handle(event)), True
+            if not planned.plan.traits.side:
+                lane.request, lane.plan, lane.reply = planned.request, planned.plan, reply
+                lane.login = (
+                    None if call.head.is_subscription else Login(call.route, call.head.target, call.original.headers)
+                )
+                self.memory.reschedule(lane.held, lane)
 
     def finished(self, call: Call, reply: Reply | None) -> None:
         """`reply` is None if the API did not accept the request."""
-        planned = call.planned
-        if planned and not planned.record and not planned.plan.traits.side:
-            planned.lane.unanswered -= 1
-        record = None
-        with self.failing_open(call):
-            if planned and planned.record and reply:
-                record = self._settle(call, planned, planned.record, reply)
-        if not record and (call.faulted or (reply and reply.usage)):
-            record = Turn(call.at, *wire.label_of(call.exchange), "fault")
-            if reply and reply.usage:
-                record.kind, record.model, record.usage = "turn", reply.model, reply.usage
-                record.message_id = reply.id or None
-                unaided_turn(self.models[reply.model], record)
-        if record:
-            record.fallbacks, record.subscription = int(call.faulted), wire.is_subscription(call.exchange)
-            self.record(record)
-        self.lanes.evict(self.clock.now())
+        is_recorded = False
+        if planned := call.planned:
+            lane, now = planned.lane, self.clock.now()
+            lane.in_flight -= 1
+            with self.failing_open(call):
+                if reply and planned.is_accepted:
+                    answered = events.Answered(now, planned.plan, reply, is_fallback=call.faulted)
+                    is_recorded = bool(self.tell(lane.held, answered))
+                    self.memory.save(lane.held, planned.lineage if planned.lineage is lane.lineage else None)
+                else:
+                    lane.held.session.handle(events.Dropped(now, planned.plan))
+                self.memory.reschedule(lane.held, lane)
+        if not is_recorded and (call.faulted or (reply and reply.usage and any(reply.usage))):
+            self._record_unplanned(call, reply)
+        self.memory.evict()
 
-    def _settle(self, call: Call, planned: Planned, record: Turn, reply: Reply) -> Turn | None:
-        lane, plan = planned.lane, planned.plan
-        predicted = dict(zip(TOKEN_CLASSES[:4], plan.predicted, strict=False))
-        outcome.answered(self.planner.habits, lane.thread, plan, reply, record, pinged=planned.pinged)
-        if call.exchange.header(b"x-claude-code-request-class") == "compaction" and reply.whole:
-            lane.thread.compacted, lane.thread.may_ping = True, False  # nothing will read the old history again
-        self.schedule(lane)
-        self.lanes.save(planned.lineage, plan.at, with_state=planned.lineage is lane.lineage)
-        if record.usage == Usage():
-            return None
-        if not plan.traits.side:
-            record.detail = explanation.describe(self.planner, plan, predicted)
-        return record
-
-    def schedule(self, lane: Lane) -> None:
-        lane.ping_due = keepalive.due(self.planner, lane.thread) if lane.login else math.inf
-        if lane.ping_due == math.inf:
-            lane.login = None
-
-    def record(self, turn: Turn) -> None:
-        self.storage.later(lambda db: ledger.add_turn(db, turn))
+    def _record_unplanned(self, call: Call, reply: Reply | None) -> None:
+        head, models = call.head, self.knowledge.models
+        turn = Turn(
+            call.at, head.session, head.agent, "fault", fallbacks=int(call.faulted), subscription=head.is_subscription
+        )
+        turns = [turn]
+        if reply and reply.billed:
+            turn.kind, turn.message_id = "turn", reply.id or None
+            turns = turn.priced(models[reply.model], reply.billed.usage).with_extras(reply.billed, models)
+        for turn in turns:
+            self.record(turn)

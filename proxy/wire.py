@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cachelane.core.prompt import ONE_HOUR
+from cachelane.core.turn import NO_SESSION as NO_SESSION
+from cachelane.core.usage import as_object, count
 from cachelane.formats.request import Request
 from cachelane.formats.rewrite import Changes, rewrite
-from cachelane.planner.accounting import counting
-from cachelane.planner.state import Plan, Traits
-from cachelane.proxy.server import Exchange, Headers
+from cachelane.planner.state import OwnEdit, Plan, Traits
+from cachelane.proxy.server import Headers
 
 MESSAGES, COUNT_TOKENS = b"/v1/messages", b"/v1/messages/count_tokens"
 CONTEXT_EDITING_BETA, LONG_TTL_BETA = b"context-management-2025-06-27", b"extended-cache-ttl-2025-04-11"
-NO_SESSION = "no-session"
+_CLEARING, _SUMMARY_PROMPT = "clear_tool_uses", "CRITICAL: Respond with TEXT ONLY."
+# The API runs these itself, and clearing is not fully compatible with their blocks.
+_SERVER_TOOLS = (
+    "advisor",
+    "bash_code_execution",
+    "code_execution",
+    "text_editor_code_execution",
+    "web_fetch",
+    "web_search",
+)
 
 
 class Outgoing(NamedTuple):
@@ -21,26 +31,37 @@ class Outgoing(NamedTuple):
     body: bytes
 
 
-def path_of(exchange: Exchange) -> bytes:
-    return exchange.target.partition(b"?")[0]
+class Head(NamedTuple):
+    target: bytes
+    named: dict[bytes, bytes]  # the headers, by lower-case name
+
+    def header(self, name: bytes) -> str:
+        return self.named.get(name, b"").decode("latin-1")
+
+    @property
+    def path(self) -> bytes:
+        return self.target.partition(b"?")[0]
+
+    @property
+    def session(self) -> str:
+        return self.header(b"x-claude-code-session-id")[:200] or NO_SESSION
+
+    @property
+    def agent(self) -> str:
+        return self.header(b"x-claude-code-agent-id")[:200]
+
+    @property
+    def is_subscription(self) -> bool:
+        return "sk-ant-oat" in self.header(b"authorization") or "oauth-" in self.header(b"anthropic-beta")
 
 
-def label_of(exchange: Exchange) -> tuple[str, str]:
-    session = exchange.header(b"x-claude-code-session-id")[:200] or NO_SESSION
-    return session, exchange.header(b"x-claude-code-agent-id")[:200]
-
-
-def is_subscription(exchange: Exchange) -> bool:
-    return "sk-ant-oat" in exchange.header(b"authorization") or "oauth-" in exchange.header(b"anthropic-beta")
-
-
-def _is_side(exchange: Exchange, request: Request) -> bool:
-    if path_of(exchange).endswith(COUNT_TOKENS):
+def _is_side(head: Head, request: Request) -> bool:
+    if head.path.endswith(COUNT_TOKENS):
         return True
-    if request_class := exchange.header(b"x-claude-code-request-class"):
+    if request_class := head.header(b"x-claude-code-request-class"):
         return request_class in ("auxiliary", "compaction")
     prompt = request.prompt
-    if label_of(exchange)[0] == NO_SESSION:
+    if head.session == NO_SESSION:
         return False
     if not prompt.markers:  # a title
         return bool(request.option("output_config", "format")) and not request.get("tools")
@@ -49,14 +70,32 @@ def _is_side(exchange: Exchange, request: Request) -> bool:
     return 0 <= marked < prompt.last and prompt.blocks[marked].role == "assistant"
 
 
-def traits_of(exchange: Exchange, request: Request) -> Traits:
+def _own_edit(request: Request) -> OwnEdit | None:
+    edit = next((edit for edit in request.edits if edit["type"].startswith(_CLEARING)), None)
+    if not edit:
+        return None
+    trigger = as_object(edit.get("trigger")) or {"type": "input_tokens", "value": 100_000}
+    level, by_uses = count(trigger.get("value")), trigger.get("type") == "tool_uses"
+    keep, least = as_object(edit.get("keep")).get("value", 3), as_object(edit.get("clear_at_least")).get("value")
+    return OwnEdit(count(keep), level * (not by_uses), level * by_uses, count(least))
+
+
+def traits_of(head: Head, request: Request, upstream: str) -> Traits:
+    side = _is_side(head, request)
+    summarises = request.prompt.blocks[-1].text.startswith(_SUMMARY_PROMPT)
     return Traits(
-        side=_is_side(exchange, request),
-        subscription=is_subscription(exchange),
-        sub_agent=bool(label_of(exchange)[1]),
+        side=side,
+        compaction=side and (head.header(b"x-claude-code-request-class") == "compaction" or summarises),
+        subscription=head.is_subscription,
+        foreign=head.session == NO_SESSION,
         movable_markers=request.markers_are_movable,
         pingable=request.can_be_pinged,
+        fast=request.get("speed") == "fast",
+        wide="context-1m" in head.header(b"anthropic-beta"),
         edits_its_own_context=request.edits_its_own_context,
+        own_edit=_own_edit(request),
+        agent_type=head.header(b"x-claude-code-agent-type")[:200],
+        upstream=upstream,
     )
 
 
@@ -70,23 +109,23 @@ def _with_beta(headers: Headers, beta: bytes) -> Headers:
     return [*headers[: places[0]], (name, value + b"," + beta if value else beta), *headers[places[0] + 1 :]]
 
 
-def _clearing(plan: Plan) -> dict[str, object]:
-    keep = counting.keep(plan.effect, plan.prompt, plan.last, plan.reading)
-    return {
-        "type": "clear_tool_uses_20250919",
+def _edits(request: Request, plan: Plan) -> list[Any]:
+    rules, blocks = plan.effect.frozen.rules, plan.prompt.blocks
+    served = {block.tool for block in blocks if block.tool and block.kind != "tool_use"}.union(_SERVER_TOOLS)
+    ours = {
+        "type": f"{_CLEARING}_20250919",
         "trigger": {"type": "input_tokens", "value": 1},  # always: `keep` alone sets the frontier
-        "keep": {"type": "tool_uses", "value": keep},
-        "exclude_tools": plan.effect.frozen.rules.excluded,
-        "clear_tool_inputs": plan.effect.frozen.rules.inputs,
-    }
+        "keep": {"type": "tool_uses", "value": plan.keep},
+        "exclude_tools": [*rules.excluded, *sorted(served - {use.tool for use in plan.prompt.uses})],
+    } | ({"clear_tool_inputs": rules.inputs} if rules.inputs else {})
+    return [*(edit for edit in request.edits if not edit["type"].startswith(_CLEARING)), ours]
 
 
 def outgoing(request: Request, headers: Headers, plan: Plan, *, ping: bool = False) -> Outgoing:
     # `safeguards` asks for a verdict on the reply, and a ping has none.
     fields: Changes = {"max_tokens": 0, "stream": None, "safeguards": None} if ping else {}
-    if plan.effect.cleared:
-        own = request.get("context_management") or {}
-        fields["context_management"] = own | {"edits": [*request.edits, _clearing(plan)]}
+    if plan.clears:
+        fields["context_management"] = (request.get("context_management") or {}) | {"edits": _edits(request, plan)}
         headers = _with_beta(headers, CONTEXT_EDITING_BETA)
     if ONE_HOUR in plan.markers.values() and ONE_HOUR not in plan.prompt.markers.values():
         headers = _with_beta(headers, LONG_TTL_BETA)

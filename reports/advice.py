@@ -1,98 +1,309 @@
-"""Ranked advice from an audit. Each piece has its dollar figure and the exact setting."""
+"""Changes to Claude Code's settings that a person's own history speaks for, each with its saving in their currency."""
 
 from __future__ import annotations
 
+import json
 import re
-import shlex
 from collections import Counter
-from sqlite3 import Connection
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 
-from cachelane.core import OWN_TOOL_PREFIX, words
-from cachelane.reports.audit_index import Facts
-from cachelane.reports.scan import EARLY_WINDOW
+from cachelane.core import OWN_TOOL_PREFIXES, words
+from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR
+from cachelane.core.usage import as_object
+from cachelane.formats.listings import AGENT, MEMORY, SERVER, SKILL
+from cachelane.planner.tuning import SMALLEST_WINDOW
+from cachelane.reports.history import History
+from cachelane.reports.trials import SMALL_MODEL, Setup, Trial
+from cachelane.simulate.replay import Outcome
 
-WORTH_MENTIONING = 0.005  # of the bill
-WORTH_A_PROXY = 0.03  # of the input bill
-_ESSENTIAL = frozenset(
-    {
-        "Bash",
-        "Edit",
-        "Read",
-        "Write",
-        "ToolSearch",
-        "DeferredToolPlaceholder",
-        "AskUserQuestion",
-        "Skill",
-        "SubagentHandback",
-    }
-)
+FREE, YOUR_CALL = "costs you nothing", "your call"
+FEWEST_SESSIONS, FEWEST_REQUESTS = 5, 100
+WORTH_MENTIONING = 0.002  # of the bill
+LARGE_MEMORY_CHARS = 12_000
+_DENY_REMINDER_CHARS = 840  # what the first deny rule adds to the prompt in auto mode
+_EVERYDAY_AGENTS = "general-purpose", "Explore", "Plan", "claude", "fork"
+_TTLS = {FIVE_MINUTES: ("5m", "5-minute"), ONE_HOUR: ("1h", "1-hour")}
 
 
-def _advice(title: str, usd: float, setting: str, trade: str = "") -> dict[str, Any]:
-    return {"title": title, "usd": round(usd, 6), "setting": setting, "trade_off": trade}
+class Choice(NamedTuple):
+    """A set of changes, in the form that can be priced."""
+
+    ttl: int = 0
+    sub_agent_ttl: int = 0
+    window: int = 0
+    sub_agent_model: str = ""
+    dropped: frozenset[str] = frozenset()
+
+    def __or__(self, other: Choice) -> Choice:
+        return Choice(*(new or old for old, new in zip(self[:4], other, strict=False)), self.dropped | other.dropped)  # type: ignore[arg-type,call-arg]
 
 
-def _ttl(db: Connection) -> list[dict[str, Any]]:
-    found = []
-    query = "SELECT sub_agent, total(direct_usd - short_usd), total(direct_usd - long_usd) FROM counted GROUP BY 1"
-    for sub_agent, short, long in db.execute(query):
-        who, key = ("sub-agents", "subagentPromptCacheTtl") if sub_agent else ("the main thread", "promptCacheTtl")
-        name, ttl = ("1-hour", "1h") if long > short else ("5-minute", "5m")
-        found.append(_advice(f"Use the {name} cache for {who}", max(short, long), f'"{key}": "{ttl}" in settings.json'))
-    return found
+class Change(NamedTuple):
+    name: str
+    group: str
+    title: str
+    settings: dict[str, Any]
+    choice: Choice = Choice()
+    trade_off: str = ""
+    at_stake: float | None = None  # the share of the bill that it bears on, where no saving can be computed
 
 
-def _compaction(db: Connection) -> dict[str, Any]:
-    return _advice(
-        f"Auto-compact earlier, in a window of {EARLY_WINDOW:,} tokens",
-        db.execute("SELECT total(early_compaction_usd) FROM counted").fetchone()[0],
-        f'"env": {{"CLAUDE_CODE_AUTO_COMPACT_WINDOW": "{EARLY_WINDOW}"}} in settings.json',
-        "Each compaction swaps the conversation for a summary, so detail is lost and files are read again.",
-    )
+def merge(settings: dict[str, Any], more: Mapping[str, Any]) -> dict[str, Any]:
+    for key, value in more.items():
+        old = settings.get(key)
+        if isinstance(value, dict):
+            settings[key] = merge(dict(as_object(old)), value)
+        else:
+            settings[key] = [*(old or ()), *value] if isinstance(value, list) else value
+    return settings
 
 
-def _unused_tools(db: Connection, facts: Facts) -> list[dict[str, Any]]:
-    costs: Counter[str] = Counter()
-    for head, price in db.execute("SELECT head, total(head_usd_per_char) FROM counted GROUP BY head"):
-        costs.update({name: chars * price for name, chars in facts.tools.get(head, {}).items()})
-    servers: dict[str, list[str]] = {}
-    for name in costs:
-        if not name.startswith(OWN_TOOL_PREFIX) and re.fullmatch(r"[\w-]+", name):
-            servers.setdefault(name.split("__")[1] if name.count("__") > 1 else "", []).append(name)
-    unused = sorted(set(servers.pop("", [])) - facts.called - _ESSENTIAL)
-    setting = '"permissions": {"deny": [' + ", ".join(f'"{name}"' for name in unused) + "]} in settings.json"
-    title, trade = "Stop loading built-in tools that were never called", "Claude can no longer use them."
-    return [_advice(title, sum(costs[name] for name in unused), setting, trade)] + [
-        _advice(
-            f"Remove the MCP server {server}, which was loaded and never called",
-            sum(costs[name] for name in names),
-            f"claude mcp remove {shlex.quote(server)}",
-            trade,
+class Adviser:
+    def __init__(self, history: History, trials: Mapping[str, Trial], setup: Setup, current: Mapping[str, Any]) -> None:
+        """`current` is Claude Code's settings as they are, with the variables under "env"."""
+        self._history, self._trials, self._setup, self._current = history, trials, setup, current
+        logins = Counter[bool]()
+        for session, trial in trials.items():
+            logins[trial.subscription] += len(history.sessions[session].rows)
+        self.in_quota = logins[True] > logins[False]
+        self.requests, self._denied = logins.total(), as_object(current.get("permissions")).get("deny") or []
+        self._bill = self._worth(Choice())
+
+    @property
+    def has_evidence(self) -> bool:
+        return len(self._trials) >= FEWEST_SESSIONS and self.requests >= FEWEST_REQUESTS and self._bill > 0
+
+    def _of(self, outcome: Outcome, *, in_quota: bool | None = None) -> float:
+        return outcome.quota if (self.in_quota if in_quota is None else in_quota) else outcome.usd
+
+    def _worth(self, choice: Choice, *, in_quota: bool | None = None) -> float:
+        total, setup, in_quota = 0.0, self._setup, self.in_quota if in_quota is None else in_quota
+        denies = not self._denied and any(thing.startswith((SERVER, AGENT)) for thing in choice.dropped)
+        for session, trial in self._trials.items():
+            ttl, listed = choice.ttl or trial.ttl, self._history.sessions[session].listed
+            main, head = trial.main[ttl, choice.window or setup.window], trial.main[ttl, setup.window]
+            agents = trial.agents[choice.sub_agent_ttl or setup.sub_agent_ttl, choice.sub_agent_model]
+            chars = sum([listed.get(thing, 0) for thing in choice.dropped]) - denies * _DENY_REMINDER_CHARS
+            total += self._of(main, in_quota=in_quota) + self._of(agents, in_quota=in_quota)
+            total -= chars / trial.chars_per_token * (head.head_quota if in_quota else head.head_usd)
+        return total
+
+    def share(self, choice: Choice, beside: Choice = Choice()) -> float:  # noqa: B008
+        return (self._worth(beside) - self._worth(beside | choice)) / (self._bill or 1)
+
+    def dollars(self, choice: Choice, beside: Choice = Choice()) -> float:  # noqa: B008
+        return self._worth(beside, in_quota=False) - self._worth(beside | choice, in_quota=False)
+
+    def _is_set(self, *variables: str) -> bool:
+        """A variable beats the setting, which would then have no effect."""
+        return any(self._current.get("env", {}).get(name) for name in variables)
+
+    def _ttls(self) -> Iterator[Change]:
+        forced = "FORCE_PROMPT_CACHING_5M", "DISABLE_PROMPT_CACHING"
+        for ttl, (value, name) in _TTLS.items():
+            if (
+                not self._is_set("CLAUDE_CODE_PROMPT_CACHE_TTL", *forced)
+                and self._current.get("promptCacheTtl") != value
+            ):
+                yield Change("ttl", FREE, f"Use the {name} cache", {"promptCacheTtl": value}, Choice(ttl=ttl))
+            if not self._is_set("CLAUDE_CODE_SUBAGENT_PROMPT_CACHE_TTL", *forced):
+                title, settings = f"Use the {name} cache for sub-agents", {"subagentPromptCacheTtl": value}
+                yield Change("subagent-ttl", FREE, title, settings, Choice(sub_agent_ttl=ttl))
+
+    def _unused(self, kind: str) -> list[str]:
+        """Listed in enough sessions, lately too, and called in none."""
+        listings = [
+            past.listed
+            for past in sorted(self._history.sessions.values(), key=lambda past: past.rows[-1].at)
+            if past.listed
+        ]
+        times, lately = (
+            Counter(thing for listed in listings for thing in listed),
+            set().union(*listings[-FEWEST_SESSIONS:]),
         )
-        for server, names in servers.items()
-        if facts.called.isdisjoint(names)
-    ]
+        things = [thing for thing in lately - self._history.used if times[thing] >= FEWEST_SESSIONS]
+        return sorted(
+            name
+            for of, _, name in (thing.partition(" ") for thing in things)
+            if of == kind and re.fullmatch(r"[\w.:-]+", name)
+        )
+
+    def _unused_things(self) -> Iterator[Change]:
+        def change(name: str, kind: str, names: list[str], title: str, settings: dict[str, Any]) -> Change:
+            shown = ", ".join(names[:8]) + f" and {len(names) - 8} more" * (len(names) > 8)
+            return Change(
+                name, FREE, f"{title}: {shown}", settings, Choice(dropped=frozenset(f"{kind} {one}" for one in names))
+            )
+
+        # A plugin's skills, which have a colon, do not follow this setting.
+        overridden = as_object(self._current.get("skillOverrides"))
+        skills = [name for name in self._unused(SKILL) if ":" not in name and name not in overridden]
+        title = "List the skills that you never use by name alone (they still run when named)"
+        yield change("skills", SKILL, skills, title, {"skillOverrides": dict.fromkeys(skills, "name-only")})
+        servers = [
+            name
+            for name in self._unused(SERVER)
+            if f"mcp__{name}__" not in (*OWN_TOOL_PREFIXES, "mcp__ide__") and f"mcp__{name}" not in self._denied
+        ]
+        rules = [f"mcp__{name}" for name in servers]
+        yield change(
+            "mcp", SERVER, servers, "Hide the MCP servers that you never call", {"permissions": {"deny": rules}}
+        )
+        agents = [
+            name
+            for name in self._unused(AGENT)
+            if name not in _EVERYDAY_AGENTS and f"Agent({name})" not in self._denied
+        ]
+        rules = [f"Agent({name})" for name in agents]
+        yield change("agents", AGENT, agents, "Hide the agents that you never start", {"permissions": {"deny": rules}})
+
+    def _trades(self, free: Choice) -> Iterator[Change]:
+        current, trials, bill = self._current, self._trials.values(), self._bill
+        if not self._is_set("CLAUDE_CODE_AUTO_COMPACT_WINDOW"):
+            trade = "Long conversations are summarised sooner, so detail is lost and files are read again."
+            title, settings = (
+                f"Compact in a window of {SMALLEST_WINDOW:,} tokens",
+                {"autoCompactWindow": SMALLEST_WINDOW},
+            )
+            yield Change("window", YOUR_CALL, title, settings, Choice(window=SMALLEST_WINDOW), trade)
+        if not self._is_set("CLAUDE_CODE_SUBAGENT_MODEL"):
+            trade = "Every sub-agent gets a weaker model, which may need more steps or miss things."
+            env = {"CLAUDE_CODE_SUBAGENT_MODEL": "haiku", "CLAUDE_CODE_SUBAGENT_MODEL_FORCE": "1"}
+            yield Change(
+                "subagent-model",
+                YOUR_CALL,
+                "Run Explore and other sub-agents on Haiku",
+                {"env": env},
+                Choice(sub_agent_model=SMALL_MODEL),
+                trade,
+            )
+        if current.get("promptSuggestionEnabled") is not False and not self._is_set(
+            "CLAUDE_CODE_ENABLE_PROMPT_SUGGESTION"
+        ):
+            trade = (
+                "No next prompt is suggested. Each suggestion reads the whole conversation; transcripts do not show "
+                "whether you get them."
+            )
+            stake = sum(self._of(trial.suggestions) for trial in trials) / bill
+            yield Change(
+                "suggestions",
+                YOUR_CALL,
+                "Turn prompt suggestions off",
+                {"promptSuggestionEnabled": False},
+                Choice(),
+                trade,
+                stake,
+            )
+        model = (
+            self._setup.model
+            or Counter(row.model for row in self._history.rows[-500:] if not row.agent).most_common(1)[0][0]
+        )
+        model = re.sub(r"-\d{8}$|\[1m\]$", "", model)
+        if (
+            not self._is_set("CLAUDE_CODE_EFFORT_LEVEL")
+            and as_object(as_object(current.get("modelSettings")).get(model)).get("effortLevel") != "low"
+        ):
+            trade = (
+                "The model thinks less, which suits routine work and not hard problems. The share is all of its output."
+            )
+            stake = sum(trial.main[trial.ttl, self._setup.window].output_usd for trial in trials) / bill
+            yield Change(
+                "effort",
+                YOUR_CALL,
+                f"Run {model} at low effort",
+                {"modelSettings": {model: {"effortLevel": "low"}}},
+                Choice(),
+                trade,
+                stake,
+            )
+        sizes = {thing: size for past in self._history.sessions.values() for thing, size in past.listed.items()}
+        for thing, size in sorted(sizes.items()):
+            if thing.startswith(MEMORY) and size > LARGE_MEMORY_CHARS:
+                title, stake = (
+                    f"Shorten {thing.partition(' ')[2]} ({size:,} characters)",
+                    self.share(Choice(dropped=frozenset({thing})), free),
+                )
+                trade = "Every request carries it. Move what is seldom needed into skills; only you can do that."
+                yield Change("memory", YOUR_CALL, title, {}, Choice(), trade, stake)
+
+    def report(self, named: Collection[str] = ()) -> dict[str, Any]:
+        """`settings` and `saved_share` are for the first group, and for those of the second that are `named`."""
+        rows, settings, chosen = [], dict[str, Any](), Choice()
+
+        def offer(changes: Iterator[Change], beside: Choice) -> None:
+            nonlocal chosen
+            for change in changes if self.has_evidence else ():
+                share = self.share(change.choice, beside)
+                if (share if change.at_stake is None else change.at_stake) > WORTH_MENTIONING:
+                    rows.append(self._row(change, share, beside))
+                    if change.group == FREE or change.name in named:
+                        merge(settings, change.settings)
+                        chosen |= change.choice
+
+        offer(self._ttls(), Choice())
+        offer(self._unused_things(), chosen)
+        offer(self._trades(chosen), chosen)
+        return {
+            "currency": "quota" if self.in_quota else "usd",
+            "sessions": len(self._trials),
+            "requests": self.requests,
+            "enough_history": self.has_evidence,
+            "changes": sorted(rows, key=lambda row: (row["group"] != FREE, -(row["saved_share"] or 0))),
+            "settings": settings,
+            "saved_share": round(self.share(chosen), 4),
+            "saved_usd": round(self.dollars(chosen), 6),
+        }
+
+    def _row(self, change: Change, share: float, beside: Choice) -> dict[str, Any]:
+        is_priced = change.at_stake is None
+        return {
+            **{name: getattr(change, name) for name in ("name", "group", "title", "trade_off", "settings")},
+            "setting": f"{json.dumps(change.settings)[1:-1]} in settings.json" if change.settings else "",
+            "saved_share": round(share, 4) if is_priced else None,
+            "usd": round(self.dollars(change.choice, beside), 6) if is_priced else None,
+            "share_at_stake": change.at_stake and round(change.at_stake, 4),
+        }
+
+    def saving(self, session: str) -> float:
+        """The dollars that CacheLane would have saved."""
+        trial, setup = self._trials[session], self._setup
+        return trial.main[trial.ttl, setup.window].usd + trial.agents[setup.sub_agent_ttl, ""].usd - trial.cachelane.usd
+
+    def replay(self, sessions: Collection[str]) -> dict[str, Any] | None:
+        """CacheLane beside the 1-hour setting, on these sessions."""
+        sums, setup = Counter[str](), self._setup
+        for trial in (self._trials[session] for session in sessions):
+            agents = trial.agents[setup.sub_agent_ttl, ""]
+            for unit in "usd", "quota":
+                sums[f"cachelane {unit}"] += getattr(trial.cachelane, unit)
+                for name, ttl in ("direct", trial.ttl), ("one_hour", ONE_HOUR):
+                    sums[f"{name} {unit}"] += getattr(trial.main[ttl, setup.window], unit) + getattr(agents, unit)
+        if not sums["direct usd"]:
+            return None
+        found: dict[str, Any] = {
+            "direct_usd": round(sums["direct usd"], 6),
+            "currency": "quota" if self.in_quota else "usd",
+        }
+        for name in "cachelane", "one_hour":
+            found[f"{name}_saves_usd"] = round(sums["direct usd"] - sums[f"{name} usd"], 6)
+            found[f"{name}_saves_ratio"] = round(1 - sums[f"{name} usd"] / sums["direct usd"], 4)
+            found[f"{name}_saves_quota"] = round(1 - sums[f"{name} quota"] / sums["direct quota"], 4)
+        return found | {"verdict": _verdict(found)}
 
 
-def verdict(replay: dict[str, float]) -> str:
-    direct, ours, setting = replay["direct_usd"], replay["cachelane_saves_usd"], replay["one_hour_saves_usd"]
-    if max(ours, setting) <= WORTH_A_PROXY * direct:
+def _verdict(replay: dict[str, Any]) -> str:
+    if replay["currency"] == "quota":
+        share = replay["cachelane_saves_quota"]
+        gain = f"would have saved about {words.percent(share)} of" if share > 0 else "would not have saved any of"
+        return (
+            f"CacheLane {gain} your quota. Caching does little for a subscription; `cachelane limits` "
+            "shows where it goes."
+        )
+    ours, setting, least = replay["cachelane_saves_usd"], replay["one_hour_saves_usd"], 0.03 * replay["direct_usd"]
+    if max(ours, setting) <= least:
         return "Change nothing: neither CacheLane nor the 1-hour setting would have saved you much."
-    if ours - setting <= WORTH_A_PROXY * direct:
-        saved = words.dollars(setting)
-        return f"Claude Code's own 1-hour setting is the better advice: it would have saved {saved}, with no proxy."
-    other = f"saved {words.dollars(setting)}" if setting > 0 else "saved nothing"
-    return f"CacheLane would have saved {words.dollars(ours)}. The 1-hour setting alone would have {other}."
-
-
-def ranked(db: Connection, facts: Facts, bill: float, replay: dict[str, float] | None) -> list[dict[str, Any]]:
-    found = [_compaction(db), *_unused_tools(db, facts)]
-    if replay:
-        found += _ttl(db)
-        if replay["cachelane_saves_usd"] > WORTH_A_PROXY * replay["direct_usd"]:
-            trade = "Remote Control is off behind a proxy."
-            found.append(_advice("Use CacheLane", replay["cachelane_saves_usd"], "cachelane install", trade))
-    return sorted(
-        (advice for advice in found if advice["usd"] > WORTH_MENTIONING * bill), key=lambda advice: -advice["usd"]
-    )
+    if ours - setting <= least:
+        return f"Claude Code's own 1-hour setting is the better advice: it would have saved {words.dollars(setting)}."
+    other = words.dollars(setting) if setting > 0 else "nothing"
+    return f"CacheLane would have saved {words.dollars(ours)}. The 1-hour setting alone would have saved {other}."

@@ -1,109 +1,189 @@
-"""What a person paid, what was wasted and why, and what would have saved it, from their transcripts alone."""
+"""What a person paid and where it went, from their transcripts alone."""
 
 from __future__ import annotations
 
-from contextlib import closing
-from pathlib import Path
-from sqlite3 import Connection
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
-from cachelane.core import CacheLaneError
-from cachelane.core.config import Config
+from cachelane.core.bill import SEARCH_FEE
+from cachelane.core.models import ModelTable, Prices
 from cachelane.core.usage import TOKEN_CLASSES
-from cachelane.reports import advice
-from cachelane.reports.audit_index import Index, Options
-from cachelane.reports.page import LONGEST_TIMELINE, MOST_SESSIONS
-from cachelane.simulate import sources
+from cachelane.reports.history import History
+from cachelane.simulate.recorded import Row
+from cachelane.store import paths
+from cachelane.store.database import SLOT
 
-_SAVED = "total(direct_usd - cachelane_usd)"
+LONGEST_TIMELINE, MOST_SESSIONS, MOST_TOOLS = 400, 50, 20
+CONTEXT_PARTS = "fixed_prefix", "tool_results", "thinking", "rest"
 
 
-def _rows(db: Connection, query: str) -> list[dict[str, Any]]:
+def _grouped(rows: Iterable[Row], key: Callable[[Row], str]) -> dict[str, list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[key(row)].append(row)
+    return groups
+
+
+def _usd(rows: list[Row]) -> float | None:
+    priced = [row.usd for row in rows if row.usd is not None]
+    return round(sum(priced), 6) if priced or not rows else None
+
+
+def _requests(rows: list[Row]) -> int:
+    return len([row for row in rows if row.context])
+
+
+def _by(name: str, groups: dict[str, list[Row]]) -> list[dict[str, Any]]:
+    found = [{name: label, "requests": _requests(rows), "usd": _usd(rows)} for label, rows in groups.items()]
+    return sorted(found, key=lambda row: row["day"] if name == "day" else -(row["usd"] or 0))
+
+
+def context_of(row: Row) -> tuple[int, int, int, int]:
+    """The tokens of each of CONTEXT_PARTS. Only the whole is reported, so the parts are estimates."""
+    fixed = min(row.opening, row.context)
+    share = min(1, (row.context - fixed) / (row.results + row.thinking or 1))
+    results, thinking = int(row.results * share), int(row.thinking * share)
+    return fixed, results, thinking, row.context - fixed - results - thinking
+
+
+def _classes(rows: list[Row], models: ModelTable) -> tuple[dict[str, int], dict[str, float]]:
+    by_prices = defaultdict[Prices | None, list[Any]](list)
+    for row in rows:
+        by_prices[None if row.usd is None else models[row.model].prices_for(row.usage, row.at)].append(row.usage)
+    tokens, usd = dict.fromkeys(TOKEN_CLASSES, 0), dict.fromkeys(TOKEN_CLASSES, 0.0)
+    for prices, usages in by_prices.items():
+        rates = (prices.input, prices.read, prices.write_5m, prices.write_1h, prices.output) if prices else (0,) * 5
+        for name, rate, counts in zip(TOKEN_CLASSES, rates, zip(*usages, strict=True), strict=False):
+            tokens[name] += sum(counts)
+            usd[name] = round(usd[name] + sum(counts) * rate / 1e6, 6)
+    return tokens, usd
+
+
+def _tools(rows: list[Row]) -> list[dict[str, Any]]:
+    results = defaultdict(list)
+    for row in rows:
+        for result in row.new_results:
+            results[result[0]].append(result)
+    found = [
+        {
+            "tool": tool,
+            "calls": len(each),
+            "tokens": sum([one[1] for one in each]),
+            "usd": round(sum([one[2] for one in each]), 6),
+        }
+        for tool, each in results.items()
+    ]
+    return sorted(found, key=lambda row: (-row["usd"], -row["tokens"]))[:MOST_TOOLS]  # type: ignore[operator]
+
+
+def context_shares(rows: list[Row]) -> dict[str, float]:
+    """Of all the tokens that were sent, request after request."""
+    sums = [sum(part) for part in zip((0, 0, 0, 0), *map(context_of, rows), strict=True)]
+    return {name: round(part / (sum(sums) or 1), 4) for name, part in zip(CONTEXT_PARTS, sums, strict=True)}
+
+
+def timeline(rows: list[Row]) -> list[dict[str, Any]]:
     return [
-        {key: round(v, 6) if isinstance(v := row[key], float) else v for key in dict(row)} for row in db.execute(query)
+        {"at": row.at, "id": row.id, "kind": "turn", "cache_read": row.usage.cache_read, "cause": row.cause}
+        | {
+            "written": row.usage.input + row.usage.written,
+            "pruned_blocks": 0,
+            "compacted": bool(row.compacted),
+            "context": context_of(row),
+        }
+        for row in [row for row in rows if row.context and not row.agent][-LONGEST_TIMELINE:]
     ]
 
 
-def _by(db: Connection, name: str, expression: str, order: str, replay: bool) -> list[dict[str, Any]]:
-    saved = f", {_SAVED} AS saved_usd" * replay
-    return _rows(
-        db,
-        f"SELECT {expression} AS {name}, count(*) AS requests, sum(usd) AS usd{saved} "
-        f"FROM counted GROUP BY 1 ORDER BY {order}",
+class Labels:
+    """The project and the local day of a reply."""
+
+    def __init__(self, history: History) -> None:
+        project_of = cache(paths.project_of)
+        self.projects = {session: project_of(past.folder) for session, past in history.sessions.items()}
+        self._day = cache(lambda slot: time.strftime("%Y-%m-%d", time.localtime(slot * SLOT)))
+
+    def day(self, row: Row) -> str:
+        return self._day(max(0, row.at // SLOT))
+
+
+def where_it_went(history: History) -> dict[str, Any]:
+    agents = _grouped(
+        (row for row in history.rows if row.agent), lambda row: history.agent_types.get(row.agent, "sub-agent")
     )
+    return {
+        "by_agent_type": _by("agent_type", agents),
+        "by_tool": _tools(history.rows),
+        "context": context_shares(history.rows),
+    }
 
 
-def _replay(db: Connection) -> dict[str, Any]:
-    query = f"total(direct_usd) AS direct_usd, {_SAVED} AS cachelane_saves_usd, "
-    query += (
-        "total(iif(sub_agent, 0, direct_usd - long_usd)) AS one_hour_saves_usd"  # the setting is for the main thread
-    )
-    figures = _rows(db, f"SELECT {query} FROM counted")[0]
-    for name in "cachelane", "one_hour":
-        figures[f"{name}_saves_ratio"] = round(figures[f"{name}_saves_usd"] / (figures["direct_usd"] or 1), 4)
-    return figures | {"verdict": advice.verdict(figures)}
+def bill(history: History, models: ModelTable) -> dict[str, Any]:
+    rows, labels, counts = history.rows, Labels(history), history.counts
+    tokens, usd = _classes(rows, models)
+    rebuilds, cost = [row for row in rows if row.cause], Counter[str]()
+    for row in rebuilds:
+        cost[row.cause] += row.cause_usd  # type: ignore[assignment]
+    times = Counter(row.cause for row in rebuilds)
+    sessions = [
+        {"session_id": session, "workspace": labels.projects[session], "last_at": past.rows[-1].at}
+        | {"turns": _requests(past.rows), "paid_usd": _usd(past.rows), "saved_usd": None}
+        for session, past in history.sessions.items()
+    ]
+    sessions = sorted(sessions, key=lambda session: -(session["paid_usd"] or 0))[:MOST_SESSIONS]  # type: ignore[operator]
+    return {
+        "requests": _requests(rows),
+        "tokens": tokens,
+        "usd": _usd(rows),
+        "unpriced_requests": len([row for row in rows if row.usd is None]),
+        "usd_by_token_class": usd,
+        "fees_usd": round(SEARCH_FEE * sum([row.usage.searches for row in rows if row.usd]), 6),
+        "by_model": _by("model", _grouped(rows, lambda row: row.model)),
+        "by_project": _by("project", _grouped(rows, lambda row: labels.projects[row.session])),
+        "by_day": _by("day", _grouped(rows, labels.day)),
+        **where_it_went(history),
+        "rebuilds_by_cause": [
+            {"cause": cause, "count": times[cause], "usd": round(usd, 6)} for cause, usd in cost.most_common()
+        ],
+        "rebuilds": [
+            {
+                "at": row.at,
+                "session": row.session,
+                "model": row.model,
+                "cause": row.cause,
+                "usd": round(row.cause_usd, 6),
+            }
+            for row in rebuilds
+        ],
+        "replay": None,
+        "already_proxied_requests": 0,
+        "advice": [],
+        "sessions": sessions,
+        "timeline": timeline(history.sessions[sessions[0]["session_id"]].rows) if sessions else [],  # type: ignore[index]
+        "files": counts["files"],
+        "files_read": counts["files_read"],
+        "skipped": {name: counts[name] for name in ("torn_lines", "unknown_records")},
+    }
 
 
-def _sessions(db: Connection, replay: bool) -> list[dict[str, Any]]:
-    saved = _SAVED if replay else "NULL"
-    fields = "session AS session_id, min(project) AS workspace, max(at) AS last_at, count(*) AS turns, "
-    fields += f"sum(usd) AS paid_usd, {saved} AS saved_usd"
-    return _rows(db, f"SELECT {fields} FROM counted GROUP BY session ORDER BY paid_usd DESC LIMIT {MOST_SESSIONS}")
-
-
-def _timeline(db: Connection, session: str) -> list[dict[str, Any]]:
-    query = (
-        "SELECT at, 'turn' AS kind, cache_read, input + cache_write_5m + cache_write_1h AS written, pings, "
-        "pruned AS pruned_blocks, cause FROM counted WHERE session = ? AND NOT sub_agent ORDER BY at DESC LIMIT ?"
-    )
-    return [dict(row) for row in db.execute(query, (session, LONGEST_TIMELINE))][::-1]
-
-
-def run(transcripts: list[Path], config: Config, options: Options, progress: sources.Progress) -> dict[str, Any]:
-    index = Index()
-    with closing(index.db) as db:
-        index.add(transcripts, config, options, progress)
-        index.select(options.since)
-        counts = index.facts.counts
-        if counts["torn_lines"] and not counts["records"]:
-            raise CacheLaneError(
-                "this is not a Claude Code transcript: no line holds a record, as one JSON object in UTF-8"
-            )
-        sums = ", ".join(
-            f"coalesce(sum({name}), 0) AS {name}, total({name}_usd) AS {name}_usd" for name in TOKEN_CLASSES
-        )
-        totals = _rows(
-            db, f"SELECT count(*) AS requests, count(usd) AS priced, total(usd) AS usd, {sums} FROM counted"
-        )[0]
-        replay = (
-            _replay(db)
-            if options.replay and totals["priced"] and counts["already_proxied"] < totals["requests"]
-            else None
-        )
-        sessions = _sessions(db, bool(replay))
-        return {
-            "requests": totals["requests"],
-            "tokens": {name: totals[name] for name in TOKEN_CLASSES},
-            "usd": totals["usd"] if totals["priced"] or not totals["requests"] else None,
-            "unpriced_requests": totals["requests"] - totals["priced"],
-            "usd_by_token_class": {name: totals[f"{name}_usd"] for name in TOKEN_CLASSES},
-            "by_model": _by(db, "model", "model", "usd DESC", bool(replay)),
-            "by_project": _by(db, "project", "project", "usd DESC", bool(replay)),
-            "by_day": _by(db, "day", "date(at, 'unixepoch', 'localtime')", "day", bool(replay)),
-            "rebuilds_by_cause": _rows(
-                db,
-                "SELECT cause, count(*) AS count, total(cause_usd) AS usd FROM counted "
-                "WHERE cause != '' GROUP BY 1 ORDER BY usd DESC",
-            ),
-            "rebuilds": _rows(
-                db, "SELECT at, session, model, cause, cause_usd AS usd FROM counted WHERE cause != '' ORDER BY at"
-            ),
-            "replay": replay,
-            "already_proxied_requests": counts["already_proxied"],
-            "advice": advice.ranked(db, index.facts, totals["usd"], replay),
-            "sessions": sessions,
-            "timeline": _timeline(db, sessions[0]["session_id"]) if sessions else [],
-            "files": counts["files"],
-            "files_read": counts["files_read"],
-            "skipped": {name: counts[name] for name in ("torn_lines", "unknown_records")},
-        }
+def add_savings(result: dict[str, Any], history: History, savings: dict[str, float]) -> None:
+    """Each replayed session's saving is shared among its models and days by what they cost."""
+    labels, sums = Labels(history), defaultdict[tuple[str, str], float](float)
+    for session, past in history.sessions.items():
+        if session not in savings:
+            result["already_proxied_requests"] += _requests(past.rows)
+            continue
+        rate = savings[session] / (_usd(past.rows) or math.inf)
+        sums["project", labels.projects[session]] += savings[session]
+        for row in past.rows:
+            sums["model", row.model] += rate * (row.usd or 0)
+            sums["day", labels.day(row)] += rate * (row.usd or 0)
+    for name in "model", "project", "day":
+        for group in result[f"by_{name}"]:
+            group["saved_usd"] = round(sums[name, group[name]], 6)
+    for row in result["sessions"]:
+        row["saved_usd"] = round(savings[row["session_id"]], 6) if row["session_id"] in savings else None

@@ -1,89 +1,149 @@
-"""The report: its figures from the database or from an audit, and the one self-contained HTML page for both."""
+"""The report: one self-contained HTML page, from the database, from an audit or from a team's exports."""
 
 from __future__ import annotations
 
 import os
 import time
+from collections.abc import Sequence
 from sqlite3 import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 from cachelane.core import words
-from cachelane.store import stats
-from cachelane.store.database import DAY
+from cachelane.reports import audit, charts, tables
+from cachelane.reports.history import History
+from cachelane.store import explain, limits, meter, paths, stats, transcripts
+from cachelane.store.database import DAY, SLOT
 
-LONGEST_TIMELINE, MOST_SESSIONS, MOST_DAYS = 400, 50, 90
+MOST_DAYS, LIMIT_DAYS = 90, 14
+_MOST_SESSIONS_READ = 50  # the costliest; reading every transcript is `audit`'s job
 
 
-def _grouped(db: Connection, scope: stats.Scope, columns: str, condition: str) -> list[dict[str, Any]]:
-    query = f"SELECT {columns}, count(*) AS count, total(cause_usd) AS usd FROM turns WHERE cause != '' AND {condition}"
-    query += f" AND at >= :since AND {scope.where()} GROUP BY {columns} ORDER BY usd DESC LIMIT 50"
+class Report(NamedTuple):
+    title: str
+    figures: list[tuple[str, str]]  # none if there is nothing to show
+    charts: list[charts.Chart]
+    tables: list[tables.Table]
+    verdict: str = ""
+    advice: Sequence[dict[str, Any]] = ()
+
+
+def _rows(db: Connection, scope: stats.Scope, query: str) -> list[dict[str, Any]]:
     return [dict(row) for row in db.execute(query, scope.parameters)]
 
 
-def timeline(db: Connection, session: str, limit: int = LONGEST_TIMELINE) -> list[dict[str, Any]]:
+def _costliest(db: Connection, scope: stats.Scope) -> list[dict[str, Any]]:
+    sums = (
+        "SELECT session, sum(turns) AS turns, total(paid_usd) AS paid_usd FROM totals WHERE day >= "
+        f"CAST(:since / {DAY} AS INTEGER)"
+    )
     query = (
-        "SELECT at, kind, cache_read, input + cache_write_5m + cache_write_1h AS written, 0 AS pings, "
-        "pruned_blocks, cause FROM turns WHERE session = ? AND agent = '' "
-        "AND kind IN ('turn', 'ping') ORDER BY at DESC LIMIT ?"
+        f"SELECT id AS session_id, workspace, transcript, last_at, turns, paid_usd FROM ({sums} AND "
+        f"{scope.where()} GROUP BY 1) "
+        f"JOIN sessions ON id = session WHERE last_at >= :since ORDER BY paid_usd DESC LIMIT {_MOST_SESSIONS_READ}"
     )
-    return [dict(row) for row in db.execute(query, (session, limit))][::-1]
+    return _rows(db, scope, query)
 
 
-def recorded(db: Connection, scope: stats.Scope) -> dict[str, Any]:
-    sessions, summary = stats.sessions(db, scope, MOST_SESSIONS), stats.summary(db, scope)
-    days = (
-        f"SELECT date(day * {DAY}, 'unixepoch') AS day, total(paid_usd) AS paid, total(saved_usd) AS saved "
-        f"FROM totals WHERE day >= CAST(:since / {DAY} AS INTEGER) AND {scope.where()} "
-        f"GROUP BY 1 ORDER BY 1 DESC LIMIT {MOST_DAYS}"
-    )
-    return {
-        "title": {"all": "All sessions", "workspace": scope.workspace, "session": f"Session {scope.session}"}[
-            scope.name
-        ],
-        "is_replay": False,
-        "is_empty": not sessions,
-        "figures": words.summary_rows(summary),
-        "days": [dict(row) for row in db.execute(days, scope.parameters)][::-1],
-        "timeline": timeline(db, sessions[0]["session_id"]) if sessions else [],
-        "causes": _grouped(db, scope, "cause", "1"),
-        "drift": _grouped(db, scope, "drift_region, drift_kind", "drift_kind != ''"),
-        "sessions": sessions,
-        "advice": [],
-    }
-
-
-def audited(audit: dict[str, Any]) -> dict[str, Any]:
-    replay = audit["replay"]
-    figures = [("Requests", f"{audit['requests']:,}"), ("Paid, at API prices", words.dollars(audit["usd"]))]
-    figures.append(
-        ("Spent on cache rebuilds", words.dollars(sum(cause["usd"] for cause in audit["rebuilds_by_cause"])))
-    )
-    for name, label in (("cachelane", "CacheLane"), ("one_hour", "The 1-hour setting")) if replay else ():
-        share = words.percent(replay[f"{name}_saves_ratio"])
-        figures.append(
-            (f"{label} would save", f"{words.dollars(replay[f'{name}_saves_usd'])}, {share} of the input bill")
-        )
-    days = [
-        {"day": d["day"], "paid": (d["usd"] or 0) - d.get("saved_usd", 0), "saved": d.get("saved_usd", 0)}
-        for d in audit["by_day"]
+def transcripts_of(db: Connection, scope: stats.Scope) -> list[str]:
+    known = [
+        row["transcript"] for row in _costliest(db, scope) if row["transcript"] and os.path.isfile(row["transcript"])
     ]
-    return {
-        "title": f"Audit of {words.counted(audit['files'], 'transcript')}",
-        "is_replay": True,
-        "is_empty": not audit["requests"],
-        "verdict": replay["verdict"] if replay else "",
-        "figures": figures,
-        "days": days[-MOST_DAYS:],
-        "causes": audit["rebuilds_by_cause"],
-        "drift": [],
-        **{name: audit[name] for name in ("timeline", "sessions", "advice")},
-    }
+    return transcripts.find(known) if known else []
 
 
-def html(report: dict[str, Any]) -> bytes:
+def recorded(db: Connection, scope: stats.Scope, past: History) -> Report:
+    title = {"all": "All sessions", "workspace": scope.workspace or "", "session": f"Session {scope.session}"}[
+        scope.name
+    ]
+    if not (latest := stats.sessions(db, scope, 1)):
+        return Report(title, [], [], [])
+    slots = f"FROM slots WHERE slot >= CAST(:since / {SLOT} AS INTEGER) AND {scope.where()}"
+    by_slot = f"SELECT slot, total(paid_usd) AS paid, total(saved_usd) AS saved {slots} GROUP BY 1"
+    days = (
+        f"SELECT date(slot * {SLOT}, 'unixepoch', 'localtime') AS day, total(paid) AS paid, total(saved) AS saved "
+        f"FROM ({by_slot}) GROUP BY 1"
+    )
+    agents = (
+        f"SELECT agent_type, sum(requests) AS requests, total(paid_usd) AS usd {slots} AND agent_type != '' GROUP "
+        "BY 1 ORDER BY usd DESC"
+    )
+    causes = (
+        "SELECT cause || iif(drift_kind = '', '', ' (' || drift_kind || ')') AS cause, count(*) AS count, "
+        "total(cause_usd) AS usd "
+        f"FROM turns WHERE turns.cause != '' AND at >= :since AND {scope.where()} GROUP BY 1 ORDER BY usd DESC LIMIT 50"
+    )
+    costliest, now = _costliest(db, scope), time.time()
+    read = next((past.sessions[row["session_id"]].rows for row in costliest if row["session_id"] in past.sessions), [])
+    windows = [(kind, window) for kind in meter.WINDOWS if (window := limits.standing(db, kind, now))]
+    figures = [
+        (f"{words.WINDOW_NAMES[kind].capitalize()} limit", words.limit(kind, window, now).partition(" ")[2])
+        for kind, window in windows
+    ]
+    return Report(
+        title,
+        figures + words.summary_rows(stats.summary(db, scope)),
+        [
+            *charts.limits(
+                {
+                    kind: limits.history(db, kind, max(scope.since, window["read_at"] - LIMIT_DAYS * DAY))
+                    for kind, window in windows
+                }
+            ),
+            *charts.days(_rows(db, scope, days)[-MOST_DAYS:]),
+            *charts.requests(explain.timeline(db, latest[0]["session_id"], audit.LONGEST_TIMELINE), "latest"),
+            *charts.context(audit.timeline(read)),
+        ],
+        [
+            tables.sessions(costliest),
+            *tables.where_it_went(audit.where_it_went(past) | {"by_agent_type": _rows(db, scope, agents)}),
+            tables.causes(_rows(db, scope, causes)),
+        ],
+    )
+
+
+def audited(found: dict[str, Any]) -> Report:
+    replay, figures = found["replay"], tables.audit_figures(found) if found["requests"] else []
+    for name, label in (("cachelane", "CacheLane"), ("one_hour", "The 1-hour setting")) if replay else ():
+        share = replay[f"{name}_saves_{'quota' if replay['currency'] == 'quota' else 'ratio'}"]
+        amount = words.worth({"saved_share": share, "usd": replay[f"{name}_saves_usd"]}, replay["currency"]).partition(
+            " "
+        )[2]
+        figures.append((f"{label} would {'save' if share >= 0 else 'add'}", amount.replace(" of your", ", of your")))
+    days = [
+        {"day": row["day"], "paid": (row["usd"] or 0) - row.get("saved_usd", 0), "saved": row.get("saved_usd", 0)}
+        for row in found["by_day"]
+    ]
+    return Report(
+        f"Audit of {words.counted(found['files'], 'transcript')}",
+        figures,
+        [
+            *charts.days(days[-MOST_DAYS:], is_replay=bool(replay)),
+            *charts.requests(found["timeline"], "costliest"),
+            *charts.context(found["timeline"]),
+        ],
+        tables.of_audit(found),
+        replay["verdict"] if replay else "",
+        [change | {"worth": words.worth(change, found["advice_currency"])} for change in found["advice"]],
+    )
+
+
+def rolled_up(found: dict[str, Any]) -> Report:
+    days = [{"day": row["day"], "paid": row["paid_usd"], "saved": row["saved_usd"]} for row in found["by_day"]]
+    title = f"Rollup of {words.counted(found['files'], 'export')}"
+    return Report(title, tables.rollup_figures(found), charts.days(days[-366:]), tables.of_rollup(found))
+
+
+def write(report: Report, out: str | None) -> str:
+    """Returns the page's path. By default it goes to the cache folder."""
     import jinja2
 
     loader = jinja2.FileSystemLoader(os.path.dirname(__file__))
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"dollars": words.dollars, "moment": words.moment}
-    return environment.get_template("page.html").render(report, now=time.time()).encode(errors="backslashreplace")
+    text = environment.get_template("page.html").render(
+        report._asdict(), made=words.moment(time.time()), modelled=words.MODELLED
+    )
+    if not out:
+        os.makedirs(paths.cache_folder(), mode=0o700, exist_ok=True)
+    with open(path := os.path.abspath(out or os.path.join(paths.cache_folder(), "report.html")), "wb") as file:
+        file.write(text.encode(errors="backslashreplace"))
+    return path

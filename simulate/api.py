@@ -24,14 +24,14 @@ def blocks_of(body: Json, kind: str) -> list[Json]:
     return [block for message in body["messages"] for block in as_blocks(message["content"]) if block["type"] == kind]
 
 
-def clear_tool_uses(body: Json, edit: Json) -> int:
+def clear_tool_uses(body: Json, edit: Json, length: Callable[[str], int] = len) -> int:
     """Edits `body` in place, and returns how many uses it cleared."""
     results = {block["tool_use_id"]: block for block in blocks_of(body, "tool_result")}
     inputs = edit.get("clear_tool_inputs") or []
 
     def counts(call: Json) -> bool:
         parts = as_blocks(results[call["id"]].get("content"))
-        tiny = sum(len(part["text"].encode(errors="replace")) if "text" in part else 99 for part in parts) <= 46
+        tiny = 0 < sum(length(part["text"]) if "text" in part else 99 for part in parts) <= 46
         return call["name"] not in edit.get("exclude_tools", []) and (call["name"] in inputs or not tiny)
 
     counted = [call for call in blocks_of(body, "tool_use") if counts(call)]

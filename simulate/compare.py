@@ -1,131 +1,160 @@
-"""Five policies on the same recorded sessions, priced as one model, login and TTL."""
+"""CacheLane beside its rivals on the same recorded sessions, priced as one model, login and TTL."""
 
 from __future__ import annotations
 
-from collections import Counter
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from cachelane.core import CacheLaneError
+from cachelane.core.bill import NOTHING, Bill
 from cachelane.core.config import Config
 from cachelane.core.models import ModelTable
 from cachelane.core.prompt import CHARS_PER_TOKEN, FIVE_MINUTES, ONE_HOUR
-from cachelane.formats.transcript import Reader
-from cachelane.planner.forecast.references import WRITING_TOOLS, References
-from cachelane.planner.moves.prune import Batch, Terms
-from cachelane.planner.planning import Planner
-from cachelane.planner.state import Plan, Traits
-from cachelane.simulate import sources
-from cachelane.simulate.rebuilt import Rebuilder
-from cachelane.simulate.replay import Direct, Proxied, Request
+from cachelane.core.usage import Usage
+from cachelane.formats import transcript
+from cachelane.planner.choose import Option
+from cachelane.planner.forecast.context import Context, Terms
+from cachelane.planner.forecast.references import References
+from cachelane.planner.moves import prune
+from cachelane.planner.moves.situation import Request
+from cachelane.planner.session import Session
+from cachelane.planner.state import Knowledge, Plan
+from cachelane.simulate import recorded, sources
+from cachelane.simulate.proxied import Rebuilder, WithProxy
+from cachelane.simulate.replay import Client, Outcome, Profile, Step, WithPlugin, script
+from cachelane.store import transcripts
 
-POLICIES = "direct", "one_hour", "prune_every_turn", "cachelane", "clairvoyant"
-
-
-class Profile(NamedTuple):
-    model: str
-    subscription: bool
-    ttl: int
-
-
-class EagerPlanner(Planner):
-    """Prunes whatever is eligible on every turn, heedless of the cache."""
-
-    def is_time_to_look(self, plan: Plan) -> bool:
-        return True
-
-    def terms(self, plan: Plan) -> Terms:
-        return Terms(read=1, write=1, hold_if_cold=0, hold_if_warm=0, refetch=0, smallest=1)
-
-    def accepts(self, pruned: Plan, plan: Plan, batch: Batch) -> bool:
-        return True
+POLICIES = "direct", "one_hour", "best_free_setting", "prune_every_turn", "cachelane", "clairvoyant"
+TTL_NAMES = {FIVE_MINUTES: "5m", ONE_HOUR: "1h"}
+_ONLY_PRUNING = {
+    "keepalive.policy": "off",
+    "tools.defer": False,
+    "compaction.at_pauses": False,
+    "compaction.when_large": False,
+}
 
 
-class Clairvoyant:
-    """A bound, not a policy. Each result vanishes for free after its last use, and each pause is bridged at the least
-    price that hindsight allows."""
+def prune_eagerly(request: Request) -> Iterator[Option[Plan]]:
+    """A rival's move: whatever is eligible goes on every turn, and it claims that this costs nothing."""
+    plan, draft = request.plan, request.draft
+    if batch := prune.Pruner(plan, draft.protection, prune.Rates(1, 0, 0, smallest=1), request.room).best([]):
+        yield Option(draft.changed(plan, "pruned", prune.with_batch(plan.effect, plan.prompt, batch)), NOTHING)
 
-    def __init__(self, profile: Profile) -> None:
-        self._profile, self._references = profile, References()
-        self._steps: list[tuple[int, int, float]] = []  # turn, tokens and time
-        self._last: Request | None = None
-        self._is_first = True
 
-    def send(self, request: Request) -> float:
-        spent = 0.0 if request.prompt.extends(*self._references.tip) else self.finish()
-        self._references, self._last = self._references.follow(request.prompt, ()), request
-        self._steps.append((request.prompt.turn, request.prompt.tokens(request.prompt.last), request.at))
-        return spent
+class Clairvoyant(Client):
+    """A yardstick for pruning and pinging, not a policy. Each result vanishes for free after its last use, and each
+    pause is bridged at the least price that hindsight allows. It compacts only as plain Claude Code does."""
 
-    def _bill(self, last: Request, gone: Counter[int], ttl: int) -> float:
-        rates = last.model.rates
-        write, units, held, size, before = rates.write_1h if ttl == ONE_HOUR else rates.write_5m, 0.0, 0, 0, 0.0
-        if not self._is_first:  # after a rewind or a compaction, whatever is left is taken to be cached still
-            _, held, before = self._steps[0]
-            size = held
-        for turn, tokens, at in self._steps:
-            held, lapses = max(0, held - gone[turn]), int((at - before) // ttl)
-            bridge = (
-                (write if lapses else rates.read)
-                if self._profile.subscription
-                else min(write, (lapses + 1) * rates.read)
-            )
-            units += held * bridge + (tokens - size) * write
-            held, size, before = held + tokens - size, tokens, at
-        return units
+    def __init__(self, profile: Profile, content: Mapping[str, transcript.Step]) -> None:
+        super().__init__(profile)
+        self._content, self._rebuilders = content, defaultdict[str, Rebuilder](Rebuilder)
+        self._pending = defaultdict[str, list[tuple[Step, Terms, int, int]]](list)  # with each one's size and turn
+        self._indexes: dict[str, tuple[References, Any]] = {}
 
-    def finish(self) -> float:
-        last, gone = self._last, Counter[int]()
-        if not last or not last.model.prices:
-            return 0
-        for use in last.prompt.uses:
-            call, result = last.prompt.blocks[use.call], last.prompt.blocks[use.result]
-            needed_until = max(call.turn, self._references.used.get(use.id, 0) - 1)
-            gone[needed_until + 1] += result.tokens + call.tokens * (use.tool in WRITING_TOOLS)
-        units = min(self._bill(last, gone, ttl) for ttl in {self._profile.ttl, ONE_HOUR})
-        self._steps, self._last, self._is_first = [], None, False
-        return units * last.scale * last.model.prices.input / 1e6
+    def send(self, step: Step, terms: Terms, context: Context, size: int) -> Usage:
+        agent = step.row.agent
+        prompt = self._rebuilders[agent].prompt(self._content[step.row.id], terms, size)
+        if agent in self._indexes and not prompt.extends(*self._indexes[agent][0].tip):
+            self._settle(agent)
+        self._indexes[agent] = self._indexes.get(agent, (References(),))[0].follow(prompt, ()), prompt
+        self._pending[agent].append((step, terms, size, prompt.turn))
+        return terms.usage(size, context.send(terms, size, step.row.at))
+
+    def compact(self, agent: str, terms: Terms, at: float, pending: int = 0) -> Bill:
+        self._rebuilders[agent].restart()
+        return super().compact(agent, terms, at, pending)
+
+    def _settle(self, agent: str) -> None:
+        (index, prompt), gone, bills = self._indexes.pop(agent), Counter[int](), []
+        for use in prompt.uses:
+            gone[max(prompt.blocks[use.call].turn + 1, index.used.get(use.id, 0))] += prompt.blocks[use.result].tokens
+        for ttl in FIVE_MINUTES, ONE_HOUR:
+            bill, removed, held, before = NOTHING, 0.0, 0.0, 0.0
+            for step, terms, size, turn in self._pending[agent]:
+                freed, terms = gone[turn] * CHARS_PER_TOKEN / step.model.chars_per_token, terms._replace(ttl=ttl)
+                removed, held, lapses = removed + freed, max(0, held - freed), (step.row.at - before) // ttl
+                ways = [terms.request(size - removed, held * (not lapses), step.output)]
+                if lapses and held and not self.profile.subscription:
+                    ways.append(
+                        terms.request(size - removed, held, step.output) + terms.request(held, held, times=lapses)
+                    )
+                bill, held, before = bill + min(ways, key=Bill.units), size - removed, step.row.at
+            bills.append(bill)
+        self.pay_bill(min(bills, key=Bill.units), self._pending.pop(agent)[0][0].row.at)
+
+    def play(self, steps: Any) -> Outcome:
+        super().play(steps)
+        for agent in list(self._indexes):
+            self._settle(agent)
+        return self.outcome
+
+
+def _sessions(
+    paths: list[str], models: ModelTable, progress: sources.Progress
+) -> Iterator[tuple[list[recorded.Row], dict[str, transcript.Step]]]:
+    families, seen = defaultdict[str, list[str]](list), set[str]()
+    for path in paths:
+        families[transcripts.family(path)].append(path)
+    for family in families.values():
+        content: dict[str, transcript.Step] = {}
+        rows = recorded.fullest(
+            row for path in family for row in sources.read(path, models, progress, content.setdefault).rows
+        )
+        rows = [row for row in rows if row.id not in seen]  # a fork repeats its parent's
+        seen.update(row.id for row in rows)
+        yield rows, content
 
 
 def run(
-    transcripts: list[Path], config: Config, models: ModelTable, profile: Profile, progress: sources.Progress
+    paths: list[str], config: Config, models: ModelTable, profile: Profile, progress: sources.Progress
 ) -> dict[str, Any]:
-    model = models[profile.model]
-    if not model.prices:
+    if not models[profile.model].prices:
         raise CacheLaneError(f"{profile.model} has no price; add it to models.yaml")
-    planner = Planner(config)
-    eager = EagerPlanner(Config().changed({"keepalive.policy": "off", "compression.enabled": False}))
-    total, counts, worst = Counter[str](), Counter[str](), dict.fromkeys(POLICIES, 0.0)
-    for path in transcripts:
-        traits, rebuilder, bills, seen = Traits(subscription=profile.subscription), Rebuilder(), Counter[str](), set()
-        proxied = {"prune_every_turn": Proxied(eager, traits), "cachelane": Proxied(planner, traits)}
-        finishing: dict[str, Proxied | Clairvoyant] = {**proxied, "clairvoyant": Clairvoyant(profile)}
-        policies = {"direct": Direct(profile.ttl), "one_hour": Direct(ONE_HOUR), **finishing}
-        for step in sources.steps(path, Reader(), progress):
-            if step.agent or step.id in seen or not (tokens := step.usage.prompt):
-                continue
-            seen.add(step.id)
-            prompt = rebuilder.prompt(step, models[step.model], tokens, profile.model, profile.ttl)
-            request = Request(prompt, rebuilder.reply, model, CHARS_PER_TOKEN / model.chars_per_token, step.at)
-            bills.update({name: policy.send(request) for name, policy in policies.items()})
-        bills.update({name: policy.finish() for name, policy in finishing.items()})
-        if bills["direct"]:
-            total.update(bills)
-            counts.update({name: policy.refetches for name, policy in proxied.items()}, sessions=1, requests=len(seen))
-            worst = {name: max(worst[name], bills[name] / bills["direct"]) for name in POLICIES}
+    ours, rival = Knowledge(config, models), Knowledge(Config().changed(_ONLY_PRUNING), models)
+    free = [(main, sub) for sub in TTL_NAMES for main in sorted(TTL_NAMES, key=lambda ttl: ttl != profile.ttl)]
+    played, requests = defaultdict[object, list[Outcome]](list), 0
+    for rows, content in _sessions(paths, models, progress):
+        if not (steps := script(rows, models, profile)):
+            continue
+        session, requests = Session("", ours), requests + len(steps)
+        clients: dict[object, Client] = {
+            ttls: Client(profile._replace(ttl=ttls[0], sub_agent_ttl=ttls[1])) for ttls in free
+        }
+        clients["cachelane"] = (
+            WithPlugin(profile, session) if profile.subscription else WithProxy(profile, session, content)
+        )
+        clients["prune_every_turn"] = WithProxy(profile, Session("", rival, moves=[prune_eagerly]), content)
+        clients["clairvoyant"] = Clairvoyant(profile, content)
+        for name, client in clients.items():
+            played[name].append(client.play(steps))
+    best = min(free, key=lambda ttls: sum(o.quota if profile.subscription else o.usd for o in played[ttls]))
+    played |= {
+        "direct": played[profile.ttl, FIVE_MINUTES],
+        "one_hour": played[ONE_HOUR, FIVE_MINUTES],
+        "best_free_setting": played[best],
+    }
+
+    def figures(outcomes: list[Outcome]) -> dict[str, float]:
+        def total(name: str, of: list[Outcome] = outcomes) -> float:
+            return float(sum(getattr(outcome, name) for outcome in of))
+
+        plain = played["direct"]
+        return {
+            "usd": round(total("usd"), 4),
+            "input_usd": round(total("usd") - total("output_usd"), 4),
+            "saved_pct": round(100 * (1 - total("usd") / total("usd", plain)), 1),
+            "quota_saved_pct": round(100 * (1 - total("quota") / total("quota", plain)), 1),
+            "worst_session": round(max(mine.usd / theirs.usd for mine, theirs in zip(outcomes, plain, strict=True)), 3),
+            "refetches_per_100": round(100 * (total("refetches") - total("refetches", plain)) / requests, 2),
+        }
+
     return {
         "model": profile.model,
         "login": "subscription" if profile.subscription else "key",
-        "ttl": "5m" if profile.ttl == FIVE_MINUTES else "1h",
-        "sessions": counts["sessions"],
-        "requests": counts["requests"],
-        "policies": {
-            name: {
-                "input_usd": round(total[name], 4),
-                "saved_pct": round(100 * (1 - total[name] / total["direct"]), 1),
-                "worst_session": round(worst[name], 3),
-                "refetches_per_100": round(100 * counts[name] / counts["requests"], 2),
-            }
-            for name in (POLICIES if counts["sessions"] else ())
-        },
+        "ttl": TTL_NAMES[profile.ttl],
+        "sessions": len(played["direct"]),
+        "requests": requests,
+        "best_free_setting": {"promptCacheTtl": TTL_NAMES[best[0]], "subagentPromptCacheTtl": TTL_NAMES[best[1]]},
+        "policies": {name: figures(played[name]) for name in (POLICIES if requests else ())},
     }

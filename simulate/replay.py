@@ -1,139 +1,277 @@
-"""Replays a recorded thread against the model of the API: sent direct, or through the real planner."""
+"""Plays a recorded session as today's Claude Code would send it: alone, or with the plugin and the real planner.
+
+The record gives the times, how much each request added, and what each reply said. Everything else is played anew: what
+is read and written, and when the client compacts.
+"""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from cachelane.core.cache import Layout, PromptCache
-from cachelane.core.models import Model
-from cachelane.core.prompt import ONE_HOUR, Block, Prompt
-from cachelane.core.reply import Reply
-from cachelane.core.usage import Usage
-from cachelane.planner import outcome
-from cachelane.planner.accounting.lessons import Lessons
-from cachelane.planner.forecast import references
-from cachelane.planner.forecast.habits import HORIZON
-from cachelane.planner.frozen import NOTHING_FROZEN
-from cachelane.planner.moves import ping as keepalive
-from cachelane.planner.planning import Planner
-from cachelane.planner.state import Account, Conversation, Plan, Thread, Traits
+from cachelane.core.bill import DOLLARS, QUOTA, Bill
+from cachelane.core.models import COMPACTION_BUFFER, Model, ModelTable
+from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR
+from cachelane.core.usage import NO_USAGE, Billed, Usage
+from cachelane.formats.transcript import BY_CHOICE, UNSAID
+from cachelane.planner import events, tuning
+from cachelane.planner.forecast.context import Context, Terms
+from cachelane.planner.hands.plugin import OWN_TOOL_TOKENS, TTL
+from cachelane.planner.moves.defer import RARE_TOOLS, SEARCH_TOOL
+from cachelane.planner.session import Session
+from cachelane.planner.state import MAIN
+from cachelane.simulate.recorded import Row
 
-EXPAND_CALL_TOKENS = 150
+_BY_CHOICE_BELOW = 150_000  # a smaller context was compacted because the user asked, unless the record says otherwise
+_FAMILIES = {"sonnet": "claude-sonnet-5-6", "haiku": "claude-haiku-4-5"}
+_AFTERWARDS = 2 * tuning.HORIZON  # a transcript does not say when its window closed, so it is taken to stay open
 
 
-class Request(NamedTuple):
-    prompt: Prompt
-    reply: list[Block]
+class Profile(NamedTuple):
+    """A login, and Claude Code's settings."""
+
+    subscription: bool
+    ttl: int
+    sub_agent_ttl: int = FIVE_MINUTES
+    window: int = 0  # 0 for the model's own
+    model: str = ""  # in place of the recorded one
+    sub_agent_model: str = ""
+
+
+class Step(NamedTuple):
+    """A recorded request, in the tokens of the model that it is played on."""
+
+    row: Row
     model: Model
-    scale: float
-    at: float
+    form: Usage
+    growth: int
+    output: int
+    compacts_first: bool
+    compacts_at: int
 
 
-class Direct:
-    """Plain Claude Code, with every marker at one TTL."""
-
-    def __init__(self, ttl: int) -> None:
-        self._ttl, self._cache = ttl, PromptCache()
-
-    def send(self, request: Request) -> float:
-        """The request's input bill, in dollars."""
-        layout = Layout(request.prompt)
-        lookup = self._cache.send(layout, dict.fromkeys(request.prompt.markers, self._ttl), request.at)
-        usage, ours = lookup.usage(layout, request.scale), int(request.prompt.own_tool_tokens * request.scale)
-        return request.model.dollars(usage._replace(cache_read=max(0, usage.cache_read - ours)), request.at) or 0
-
-
-class Proxied:
-    """One thread through the planner. A reply that needs pruned text pays for fetching it back first."""
-
-    def __init__(self, planner: Planner, traits: Traits) -> None:
-        self._planner, self._traits, self._thread, self._account = planner, traits, Thread(""), Account()
-        self._conversations: dict[str, Conversation] = {}
-        self._said: set[bytes] = set()  # names in the model's own words, which are never pruned
-        self._fetched: dict[str, int] = {}
-        self.pings = self.pruned = self.refetches = 0
-
-    def wait(self, until: float) -> float:
-        """The dollars spent on pings from the last request until then."""
-        planner, thread, spent = self._planner, self._thread, 0.0
-        if not thread.plan or until - thread.plan.at < keepalive.soonest(planner):
-            return spent
-        while (now := keepalive.due(planner, thread)) < until:
-            if ping := keepalive.decide(planner, thread, now):
-                spent += outcome.pinged(thread, ping.plan, ping.plan.predicted).paid_usd or 0
-                self.pings += 1
-        return spent
-
-    def finish(self) -> float:
-        """A transcript does not say when its window closed, so pings are paid for until the planner gives up."""
-        end = self._thread.plan.at + HORIZON if self._thread.plan else 0
-        spent = self.wait(end)
-        outcome.ended(self._planner.habits, self._thread, end)
-        return spent
-
-    def _conversation(self, request: Request) -> Conversation:
-        prompt = request.prompt
-        if not prompt.turn:  # compacted: of the cache, only the tools and system prompt still match
-            self._said, self._fetched = set(), {}
-            for conversation in self._conversations.values():
-                conversation.frozen, conversation.cold_starts = NOTHING_FROZEN, 0
-        if prompt.model not in self._conversations:
-            self._conversations[prompt.model] = Conversation(
-                request.model, self._account, Lessons(), scale=request.scale
+def script(rows: Sequence[Row], models: ModelTable, profile: Profile) -> list[Step]:
+    steps, last, largest = [], dict[str, Step](), dict[str, int]()
+    rows = [row for row in rows if row.context and row.usage.prompt]
+    main = next((row.model for row in rows if not row.agent), "")
+    for row in rows:
+        largest[row.model] = max(largest.get(row.model, 0), row.context)
+    for row in rows:
+        name, before = profile.model or row.model, last.get(row.agent)
+        if row.agent:  # one that ran on a smaller model than its parent does so again
+            smaller = next(
+                (new for family, new in _FAMILIES.items() if family in row.model and family not in main), name
             )
-        return self._conversations[prompt.model]
-
-    def send(self, request: Request) -> float:
-        """The input bill of the request, with the pings before it and any refetch after it."""
-        spent, habits = self.wait(request.at), self._planner.habits
-        plan = self._planner.plan(self._conversation(request), request.prompt, self._traits, request.at)
-        outcome.adopt(plan)
-        reply = Reply()
-        reply.whole, reply.usage = True, plan.predicted
-        reply.calls = {block.ref: block.tool for block in request.reply if block.ref}
-        reply.cleared_uses, reply.cleared_tokens = (
-            plan.effect.cleared,
-            int(plan.layout.edits.removed[-1] * request.scale),
+            name = profile.sub_agent_model or (smaller if profile.model else name)
+        model, usage = models[name], row.usage
+        scale = models[row.model].chars_per_token / model.chars_per_token
+        output = usage.output if usage.output > row.said / 4 else row.said  # some hold only the stream's first count
+        growth = row.context - (before.row.context if before else 0)
+        if before and row.compacted:
+            growth = int(before.output / scale) + row.added
+        by_choice = row.compacted == BY_CHOICE or (
+            row.compacted == UNSAID and before and before.row.context < _BY_CHOICE_BELOW
         )
-        record = outcome.accepted(habits, self._thread, plan)
-        outcome.answered(habits, self._thread, plan, reply, record, pinged=False)
-        self.pruned += record.pruned_blocks
-        return spent + (record.paid_usd or 0) + self._refetch(plan, request)
+        is_wide = not profile.model and largest[row.model] > model.context  # it was run with the 1M context
+        compacts_at = models[f"{name}[1m]"].compacts_at if is_wide else model.compacts_at
+        form = usage.like() if usage.fast or usage.us_only else NO_USAGE
+        step = Step(row, model, form, int(growth * scale), int(output * scale), bool(before and by_choice), compacts_at)
+        steps.append(step)
+        last[row.agent] = step
+    return steps
 
-    def _needed(self, plan: Plan, reply: list[Block]) -> set[str]:
-        """The pruned uses that hold a line that the reply edits, or two names that it could find nowhere else."""
-        index, pruned = plan.conversation.references, plan.effect.frozen.pruned
-        needed, lost = set(), []
-        for block in reply:
-            if not block.text:
-                continue
-            names = references.names_in(block)
-            if pruned:
-                lost += [
-                    use for name in names if name not in self._said and (use := index.holders.get(name, "")) in pruned
-                ]
-                needed |= {index.holder_of(block.path, line) for line in references.quoted_lines(block)}
-            if block.tool not in references.WRITING_TOOLS:
-                self._said.update(names)
-        return {
-            use for use in needed.union(lost if len(lost) > 1 else ()) if use in pruned and use not in self._fetched
-        }
 
-    def _refetch(self, plan: Plan, request: Request) -> float:
-        needed = self._needed(plan, request.reply)
-        if not needed and not self._fetched:
-            return 0
-        extra = Usage(cache_read=sum(self._fetched.values()))
-        if needed:
-            blocks = plan.prompt.blocks
-            fetched = {
-                use.id: int(blocks[use.result].tokens * request.scale) for use in plan.effect.pruned if use.id in needed
-            }
-            self._fetched |= fetched
-            self.refetches += 1
-            self._planner.habits.refetches += 1
-            extra = extra._replace(output=EXPAND_CALL_TOKENS)
-            extra = extra.plus(read=plan.predicted.prompt, written=sum(fetched.values()), long=plan.ttl == ONE_HOUR)
-        dollars = request.model.dollars(extra, request.at) or 0
-        self._account.add(request.model, request.model.rates.of_prompt(extra), 0)
-        return dollars
+@dataclass(slots=True)
+class Outcome:
+    usd: float = 0
+    quota: float = 0
+    output_usd: float = 0
+    head_usd: float = 0  # what one token at the start of every prompt of the main thread costs
+    head_quota: float = 0
+    pings: int = 0
+    compactions: int = 0
+    refetches: float = 0
+    marks: dict[str, str] = field(default_factory=dict)  # what came before a request, by its row's id
+
+
+class Client:
+    """Plain Claude Code."""
+
+    def __init__(self, profile: Profile) -> None:
+        self.profile, self.outcome = profile, Outcome()
+        self.contexts: dict[str, Context] = {}
+        self.main: Terms | None = None  # of the main thread's last request
+
+    def play(self, steps: Sequence[Step]) -> Outcome:
+        for step in steps:
+            self.rest_until(step.row.at, step.row.id)
+            self.request(step)
+        if steps:
+            self.rest_until(steps[-1].row.at + _AFTERWARDS, "")
+        return self.outcome
+
+    def pay(self, model: Model, usage: Usage, at: float, times: float = 1) -> None:
+        outcome = self.outcome
+        outcome.usd += times * DOLLARS.price(model, usage, at)
+        outcome.quota += times * QUOTA.price(model, usage, at)
+        outcome.output_usd += times * usage.output * model.prices_for(usage, at).output / 1e6
+
+    def pay_bill(self, bill: Bill, at: float) -> None:
+        for model, usage, times in bill.charges:
+            self.pay(model, usage, at, times)
+
+    def rest_until(self, until: float, before: str) -> None:
+        if self.main and (at := self.contexts[MAIN].idle_compaction_at(self.main)) < until:
+            self.compact(MAIN, self.main, at)
+
+    def compact(self, agent: str, terms: Terms, at: float, pending: int = 0) -> Bill:
+        bill = self.contexts[agent].compact(terms, at, pending)
+        self.pay_bill(bill, at)
+        self.outcome.compactions, self.outcome.refetches = (
+            self.outcome.compactions + 1,
+            self.outcome.refetches + tuning.REREADS,
+        )
+        return bill
+
+    def ttl(self, agent: str) -> int:
+        return self.profile.sub_agent_ttl if agent else self.profile.ttl
+
+    def is_full(self, step: Step, size: int) -> bool:
+        own = step.compacts_at + COMPACTION_BUFFER
+        window = min(self.profile.window, max(own, step.model.context)) or own
+        return size > window - COMPACTION_BUFFER
+
+    def request(self, step: Step) -> None:
+        row, growth = step.row, step.growth
+        context = self.contexts.get(row.agent) or self.contexts.setdefault(row.agent, Context())
+        terms = Terms(step.model, step.form, self.ttl(row.agent))
+        if context.size and (step.compacts_first or self.is_full(step, context.size + growth)):
+            self.compact(row.agent, terms, row.at, max(0, growth))
+            growth = 0
+        self.send(step, terms, context, max(context.opening, context.size + growth))
+        context.resting = not row.calls
+        if not row.agent:
+            self.main = terms
+
+    def send(self, step: Step, terms: Terms, context: Context, size: int) -> Usage:
+        usage = terms.usage(size, context.send(terms, size, step.row.at), step.output)
+        self.pay(step.model, usage, step.row.at)
+        return usage
+
+
+class Measured(Client):
+    """Also finds what each token of the fixed prefix costs."""
+
+    def send(self, step: Step, terms: Terms, context: Context, size: int) -> Usage:
+        usage = super().send(step, terms, context, size)
+        if not step.row.agent:
+            token, at = terms.usage(1, bool(usage.cache_read)), step.row.at
+            self.outcome.head_usd += DOLLARS.price(step.model, token, at)
+            self.outcome.head_quota += QUOTA.price(step.model, token, at)
+        return usage
+
+
+class WithPlugin(Client):
+    """Reports to a session as the mod does, and obeys it."""
+
+    is_proxied = False
+
+    def __init__(self, profile: Profile, session: Session, fixed: tuple[str, ...] = ()) -> None:
+        super().__init__(profile)
+        self.session, self._fixed, self._wake_at = session, fixed, math.inf
+        self._chosen: dict[str, str | int | None] = {}
+        self._deferred: list[str] = []
+        self._output = 0  # of the main thread's last reply
+
+    def tell(self, event: events.Event) -> list[events.Order]:
+        orders = self.session.handle(event)
+        for order in orders:
+            if isinstance(order, events.WakeAt):
+                self._wake_at = max(order.at or math.inf, event.at + 1)
+            elif isinstance(order, events.Configure):
+                self._chosen[order.setting] = None if order.restores else order.value
+            elif isinstance(order, events.Defer):
+                self._deferred = order.tools[:]
+        return orders
+
+    def report(self, role: str, agent: str, model: Model, usage: Usage, at: float, calls: tuple[str, ...] = ()) -> None:
+        self.tell(
+            events.Replied(at, role, agent, model.name, Billed(usage, usage.prompt), calls, proxied=self.is_proxied)
+        )
+
+    def play(self, steps: Sequence[Step]) -> Outcome:
+        if steps:
+            profile, tools, at = self.profile, RARE_TOOLS | {SEARCH_TOOL: 0}, steps[0].row.at
+            self.tell(
+                events.Started(
+                    at, profile.subscription, steps[0].model.name, profile.ttl, profile.window, tools, self._fixed
+                )
+            )
+            super().play(steps)
+            self.tell(events.Ended(steps[-1].row.at + _AFTERWARDS))
+        return self.outcome
+
+    def ttl(self, agent: str) -> int:
+        return ONE_HOUR if not agent and self._chosen.get(TTL) else super().ttl(agent)
+
+    def is_full(self, step: Step, size: int) -> bool:
+        window = self.session.state.client.chosen_window
+        return super().is_full(step, size) or (bool(window) and size > window - COMPACTION_BUFFER)
+
+    def next_alarm(self) -> float:
+        return self._wake_at
+
+    def rest_until(self, until: float, before: str) -> None:
+        while self.main and (at := self.next_alarm()) < until:
+            super().rest_until(at, before)
+            if at == self.next_alarm():
+                self.alarm(self.main, at, before)
+        super().rest_until(until, before)
+
+    def alarm(self, terms: Terms, at: float, before: str) -> None:
+        context, self._wake_at = self.contexts[MAIN], math.inf
+        for order in self.tell(events.Woke(at, self.is_proxied)):
+            if isinstance(order, events.Compact):
+                self.compact(MAIN, terms, at, self._output)
+                self.outcome.marks[before] = "compaction"
+            elif isinstance(order, events.Fork):
+                usage = terms._replace(ttl=FIVE_MINUTES).usage(
+                    context.size, context.readable(terms, at), tuning.FORK_OUTPUT
+                )
+                self.pay(terms.model, usage, at)
+                self.pinged(MAIN, at + FIVE_MINUTES, before)
+                self.report("ping", MAIN, terms.model, usage, at)
+
+    def pinged(self, agent: str, until: float, before: str) -> None:
+        self.contexts[agent].expires = max(self.contexts[agent].expires, until)
+        self.outcome.pings += 1
+        self.outcome.marks.setdefault(before, "ping")
+
+    def compact(self, agent: str, terms: Terms, at: float, pending: int = 0) -> Bill:
+        bill = super().compact(agent, terms, at, pending)
+        self.report("compaction", agent, terms.model, bill.charges[0].usage, at)
+        return bill
+
+    def request(self, step: Step) -> None:
+        row, growth = step.row, step.growth
+        if not row.agent:
+            deferred = self.session.state.client.deferred
+            if row.prompted:
+                self.tell(events.Prompted(row.at, self.is_proxied))
+            if MAIN not in self.contexts:
+                growth = max(growth // 2, growth - sum(deferred.values()) + OWN_TOOL_TOKENS)
+            for tool in set(self._deferred).intersection(row.calls) if self.main else ():
+                self._deferred.remove(tool)  # a search comes first, and loads it
+                size, growth = self.contexts[MAIN].size, growth + deferred[tool]
+                self.pay_bill(
+                    Terms(step.model, step.form, self.ttl(MAIN)).request(size, size, tuning.REREAD_OUTPUT), row.at
+                )
+            self._output = step.output
+        super().request(step._replace(growth=growth) if growth != step.growth else step)
+
+    def send(self, step: Step, terms: Terms, context: Context, size: int) -> Usage:
+        usage, row = super().send(step, terms, context, size), step.row
+        self.report("subagent" if row.agent else "main", row.agent, step.model, usage, row.at, row.calls)
+        return usage

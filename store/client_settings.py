@@ -1,9 +1,43 @@
-"""The few things that CacheLane reads from Claude Code's own settings."""
+"""What Claude Code's own settings and variables add up to. Hooks import this module."""
+
+from __future__ import annotations
+
+import os
+import sys
 
 from cachelane.core import CacheLaneError
 from cachelane.store import files, paths
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+    from typing import Any
+
 DEFAULT_TRANSCRIPT_DAYS = 30
+BASE_URL, ANTHROPIC = "ANTHROPIC_BASE_URL", "https://api.anthropic.com"
+USER, PROJECT, MANAGED = "user", "project", "managed"
+_PROVIDERS = {
+    "MANTLE": "Bedrock Mantle",
+    "ANTHROPIC_AWS": "Claude Platform on AWS",
+    "BEDROCK": "Bedrock",
+    "VERTEX": "Vertex",
+    "FOUNDRY": "Foundry",
+}
+# A custom base URL turns these off.
+RESTORED_FEATURES = {
+    "ENABLE_TOOL_SEARCH": "true",
+    "CLAUDE_CODE_ENABLE_FINE_GRAINED_TOOL_STREAMING": "1",
+    "CLAUDE_CODE_PROPAGATE_TRACEPARENT": "1",
+}
+HINT_HEADERS = {"CLAUDE_CODE_GATEWAY_HINT_HEADERS": "1"}  # they tell side requests from the main thread
+
+
+def read(path: str) -> dict[str, Any]:
+    """Empty for a file that Claude Code could not use either."""
+    try:
+        return files.parse_object(files.read_bytes(path) or b"{}", path)
+    except (CacheLaneError, OSError):
+        return {}
 
 
 def transcript_days() -> float:
@@ -14,3 +48,97 @@ def transcript_days() -> float:
     except (CacheLaneError, OSError):
         return float("inf")
     return days if isinstance(days, int | float) else DEFAULT_TRANSCRIPT_DAYS
+
+
+def managed_folder() -> str:
+    folders = {"darwin": "/Library/Application Support/ClaudeCode", "win32": r"C:\Program Files\ClaudeCode"}
+    return folders.get(sys.platform, "/etc/claude-code")
+
+
+def scopes(folder: str) -> list[tuple[str, str, dict[str, Any]]]:
+    """Each settings file that holds anything, weakest first: its scope, its path and its content."""
+    user, managed = paths.claude("settings.json"), managed_folder()
+    extra = os.path.join(managed, "managed-settings.d")
+    places = [(USER, user)]
+    places += [(PROJECT, os.path.join(folder, ".claude", name)) for name in ("settings.json", "settings.local.json")]
+    places += [(MANAGED, os.path.join(managed, "managed-settings.json"))]
+    if os.path.isdir(extra):
+        places += [(MANAGED, os.path.join(extra, name)) for name in sorted(os.listdir(extra)) if name.endswith(".json")]
+    places += [(MANAGED, paths.claude("remote-settings.json"))]
+    return [(scope, path, found) for scope, path in places if (scope == USER or path != user) and (found := read(path))]
+
+
+def variables(settings: Mapping[str, Any]) -> dict[str, str]:
+    env = settings.get("env")
+    return {name: str(value or "") for name, value in env.items()} if isinstance(env, dict) else {}
+
+
+def merged(layers: list[tuple[str, str, dict[str, Any]]]) -> dict[str, Any]:
+    """Under "env", the variables as Claude Code would have them: the settings beat the shell."""
+    settings: dict[str, Any] = {}
+    env = dict(os.environ)
+    for _, _, layer in layers:
+        settings |= layer
+        env |= variables(layer)
+    return settings | {"env": env}
+
+
+def personal() -> dict[str, Any]:
+    """The settings that hold in every project, with only Claude Code's own variables."""
+    settings = merged([layer for layer in scopes(os.sep) if layer[0] != PROJECT])
+    ours = "CLAUDE_CODE_", "OTEL_", "CACHELANE_OTLP", "FORCE_PROMPT", "DISABLE_PROMPT", "ENABLE_PROMPT"
+    return settings | {"env": {name: value for name, value in sorted(settings["env"].items()) if name.startswith(ours)}}
+
+
+def is_on(value: str | None) -> bool:
+    return (value or "").lower() in ("1", "true", "yes", "on")
+
+
+def provider(env: Mapping[str, str]) -> str:
+    """A cloud that Claude Code reaches without the base URL, if any."""
+    return next((name for switch, name in _PROVIDERS.items() if is_on(env.get(f"CLAUDE_CODE_USE_{switch}"))), "")
+
+
+def has_key(env: Mapping[str, str], *, has_helper: bool, interactive: bool) -> bool:
+    """Whether requests are paid by the token. In doubt, the login is taken for a subscription."""
+    key, token = env.get("ANTHROPIC_API_KEY", ""), env.get("ANTHROPIC_AUTH_TOKEN", "")
+    if provider(env) or token or has_helper or (key and not interactive):
+        return bool(provider(env)) or not (token or key).startswith("sk-ant-oat")
+    state = read(paths.claude_state())
+    answers = state.get("customApiKeyResponses")
+    if key and not (isinstance(answers, dict) and key[-20:] in (answers.get("rejected") or ())):
+        return not key.startswith("sk-ant-oat")
+    return bool(state.get("primaryApiKey")) and not env.get("CLAUDE_CODE_OAUTH_TOKEN")
+
+
+def fetches_managed_settings() -> bool:
+    return bool(read(paths.claude("remote-settings.json")))
+
+
+def features_for(upstream: str, env: Mapping[str, str]) -> dict[str, str]:
+    """The variables to set with our base URL. Behind a gateway those features were off, and it may refuse them."""
+    wanted = HINT_HEADERS | (RESTORED_FEATURES if upstream == ANTHROPIC else {})
+    return {name: value for name, value in wanted.items() if not env.get(name)}
+
+
+def own_ttl(settings: Mapping[str, Any], *, sub_agents: bool = False) -> str:
+    """ "5m" or "1h" if the user has chosen one. `settings` has the variables under "env"."""
+    env = settings["env"]
+    if is_on(env.get("FORCE_PROMPT_CACHING_5M")):
+        return "5m"
+    chosen = env.get(f"CLAUDE_CODE_{'SUBAGENT_' * sub_agents}PROMPT_CACHE_TTL")
+    chosen = chosen or settings.get("subagentPromptCacheTtl" if sub_agents else "promptCacheTtl")
+    return str(chosen) if chosen in ("5m", "1h") else "1h" * is_on(env.get("ENABLE_PROMPT_CACHING_1H"))
+
+
+def own_window(settings: Mapping[str, Any], model: str = "") -> int:
+    """The compaction window if the user has chosen one, else 0. Claude Code ignores a small setting."""
+    per_model = settings.get("modelSettings")
+    per_model = per_model.get(model) if isinstance(per_model, dict) else None
+    variable = settings["env"].get("CLAUDE_CODE_AUTO_COMPACT_WINDOW", "")
+    if variable.isascii() and variable.isdigit():
+        return max(100_000, int(variable[:9]))
+    size = (per_model.get("autoCompactWindow") if isinstance(per_model, dict) else 0) or settings.get(
+        "autoCompactWindow"
+    )
+    return size if isinstance(size, int) and size >= 100_000 else 0

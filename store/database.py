@@ -8,6 +8,7 @@ import time
 
 from cachelane.core import CacheLaneError
 from cachelane.store import files, paths
+from cachelane.store.meter import WEIGHED
 
 TYPE_CHECKING = False  # typing is slow to import in the status line
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     T = TypeVar("T")
 
 APPLICATION_ID = 0x434C414E  # "CLAN"; the older tool of the same name sets none
-DAY = 86400
+DAY, SLOT = 86400, 900  # every time zone's midnight falls between two quarter hours
 SET_ASIDE = ".set-aside-"
 
 # Each total, and what one row of `turns` adds to it.
@@ -28,6 +29,8 @@ TOTALS = {
     "ping_units": "(kind = 'ping') * cost_units",
     "ping_misses": "kind = 'ping' AND cache_write_5m + cache_write_1h > cache_read",
     "proxied": "source = 'proxy' AND kind != 'ping'",
+    "plugged": "source = 'plugin' AND kind != 'ping'",
+    "compactions": "compactions",
     "ping_reads": "(kind = 'ping') * cache_read",
     **{name: name for name in ("input", "cache_read", "cache_write_5m", "cache_write_1h", "output")},
     **{name: name for name in ("cost_units", "baseline_units")},
@@ -39,6 +42,15 @@ TOTALS = {
         name: name
         for name in ("pruned_blocks", "shrunk_tokens", "expands", "cache_injected", "ttl_advice", "fallbacks")
     },
+}
+
+# The same for each quarter hour, which is what local days and a plan's windows are made of.
+SLOT_SUMS = {
+    "requests": "kind IN ('turn', 'side')",
+    **{name: TOTALS[name] for name in ("pings", "input", "cache_read", "cache_write_5m", "cache_write_1h", "output")},
+    **{name: TOTALS[name] for name in ("paid_usd", "saved_usd", "unpriced")},
+    "rebuild_usd": "cause_usd",
+    **WEIGHED,
 }
 
 # A release that changes the schema appends a script here. The file's version is the number applied.
@@ -71,7 +83,41 @@ MIGRATIONS = [
         PRIMARY KEY (conversation, kind, tool_use)) WITHOUT ROWID;
     CREATE TABLE learned (key TEXT PRIMARY KEY, value TEXT);
     CREATE TABLE transcripts (path TEXT PRIMARY KEY, position INTEGER, carried INTEGER, read_at REAL);
+    """,
     """
+    ALTER TABLE turns ADD COLUMN agent_type TEXT NOT NULL DEFAULT '';
+    ALTER TABLE turns ADD COLUMN token_usd REAL NOT NULL DEFAULT 0;
+    ALTER TABLE turns ADD COLUMN compactions INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE totals ADD COLUMN plugged NOT NULL DEFAULT 0;
+    ALTER TABLE totals ADD COLUMN compactions NOT NULL DEFAULT 0;
+    UPDATE turns SET agent_type = iif(agent = '', '', 'sub-agent'),
+        token_usd = coalesce(paid_usd / (cost_units + 5 * output), 0);
+    CREATE TABLE session_states (id TEXT PRIMARY KEY, state TEXT, used_at REAL);
+    CREATE TABLE readings (
+        id INTEGER PRIMARY KEY, kind TEXT, at REAL, percent REAL, resets_at REAL, since REAL, written REAL, read REAL,
+        spoken REAL, requests INTEGER, noticed INTEGER NOT NULL DEFAULT 0);
+    CREATE INDEX readings_by_kind ON readings (kind);
+    CREATE INDEX readings_by_time ON readings (at);
+    CREATE TABLE slots (
+        slot INTEGER, session TEXT, model TEXT, agent_type TEXT, cause TEXT, requests, pings, input, cache_read,
+        cache_write_5m, cache_write_1h, output, paid_usd, saved_usd, unpriced, rebuild_usd, written, read, spoken, peak,
+        PRIMARY KEY (slot, session, model, agent_type, cause)) WITHOUT ROWID;
+    INSERT INTO slots SELECT CAST(at / 900 AS INTEGER), session, model, agent_type, cause,
+        sum(kind IN ('turn', 'side')), sum(kind = 'ping'), sum(input), sum(cache_read), sum(cache_write_5m),
+        sum(cache_write_1h), sum(output), total(paid_usd), total(saved_usd), sum(paid_usd IS NULL), total(cause_usd),
+        total((input + cache_write_5m + cache_write_1h) * token_usd), total(cache_read * token_usd),
+        total(output * token_usd), max((input + cache_write_5m + cache_write_1h + 5 * output) * token_usd)
+        FROM turns GROUP BY 1, 2, 3, 4, 5;
+    -- Turns that were trimmed are left only in their day's totals, and are put at its noon.
+    INSERT INTO slots SELECT day * 96 + 48, session, model, '', 'trimmed', sum(n), sum(pings), sum(input),
+        sum(cache_read), sum(cache_write_5m), sum(cache_write_1h), sum(output), total(paid_usd), total(saved_usd),
+        sum(unpriced), 0, 0, 0, 0, 0 FROM (
+            SELECT day, session, model, turns + side_requests AS n, pings, input, cache_read, cache_write_5m,
+                cache_write_1h, output, paid_usd, saved_usd, unpriced FROM totals
+            UNION ALL SELECT slot / 96, session, model, -requests, -pings, -input, -cache_read, -cache_write_5m,
+                -cache_write_1h, -output, -paid_usd, -saved_usd, -unpriced FROM slots)
+        GROUP BY day, session, model HAVING sum(n) + sum(pings) > 0
+    """,
 ]
 
 # SQLite refuses half a surrogate pair, which JSON and file names can both hold.
@@ -99,9 +145,13 @@ def _version(db: sqlite3.Connection, path: str) -> int:
 
 def _migrate(db: sqlite3.Connection, version: int) -> None:
     for number, script in enumerate(MIGRATIONS[version:], version + 1):
-        db.executescript(
-            f"BEGIN; {script}; PRAGMA application_id={APPLICATION_ID}; PRAGMA user_version={number}; COMMIT"
-        )
+        stamp = f"PRAGMA application_id={APPLICATION_ID}; PRAGMA user_version={number}"
+        try:
+            db.executescript(f"BEGIN IMMEDIATE; {script}; {stamp}; COMMIT")
+        except sqlite3.OperationalError:
+            db.rollback()
+            if db.execute("PRAGMA user_version").fetchone()[0] < number:  # or else another process got there first
+                raise
 
 
 def is_damage(error: sqlite3.DatabaseError) -> bool:
@@ -129,16 +179,35 @@ def is_foreign() -> bool:
     return False
 
 
+def _open_to_read(path: str) -> sqlite3.Connection:
+    """An empty database if nothing is recorded yet, and a copy in memory if an old one cannot be migrated in place."""
+    memory = _connect(":memory:")
+    if os.path.exists(path):
+        db = _connect(path)
+        try:
+            if version := _version(db, path):
+                _migrate(db, version)
+                return db
+        except ForeignDatabase:
+            pass
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_READONLY:
+                db.close()
+                raise
+            db.backup(memory)
+        except BaseException:
+            db.close()
+            raise
+        db.close()
+    _migrate(memory, _version(memory, path))
+    return memory
+
+
 def read(query: Callable[[sqlite3.Connection], T]) -> T:
-    """Runs `query` on the database, or on an empty one if nothing is recorded yet."""
     path = paths.own(paths.DATABASE)
     try:
-        db = _connect(path if os.path.exists(path) and not is_foreign() else ":memory:")
+        db = _open_to_read(path)
         try:
-            if not _version(db, path):
-                db.close()
-                db = _connect(":memory:")
-            _migrate(db, _version(db, path))
             db.execute("PRAGMA query_only=1")
             return query(db)
         finally:

@@ -68,7 +68,7 @@ def stamp(path: str) -> tuple[int, int, int] | None:
 
 def lock(path: str, wait: float = 0, *, shared: bool = False) -> int | None:
     """Lock `path`. Returns the descriptor to close for release, or None if it is still held after `wait` seconds."""
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, 0o600)  # which a read-only disk allows, if the file is there
     deadline = time.monotonic() + wait
     while True:
         try:
@@ -96,3 +96,9 @@ def is_free(path: str, wait: float = 0) -> bool:
     if descriptor is not None:
         os.close(descriptor)
     return descriptor is not None
+
+
+def digest(text: str) -> str:
+    from _blake2 import blake2s  # hashlib would load OpenSSL
+
+    return str(blake2s(text.encode(errors="backslashreplace")).hexdigest())

@@ -1,29 +1,55 @@
-"""Writes turns and sessions, keeps the totals in step, and applies the retention."""
+"""Writes turns and sessions, keeps their sums in step, and applies the retention."""
 
 from __future__ import annotations
 
 import json
-from sqlite3 import Connection
+from sqlite3 import Connection, Row
 
 from cachelane.core.turn import Turn
 from cachelane.core.usage import TOKEN_CLASSES
-from cachelane.store import recall
-from cachelane.store.database import DAY, TOTALS
+from cachelane.store import meter, recall
+from cachelane.store.database import DAY, SLOT, SLOT_SUMS, TOTALS
 
 TURN_DAYS, MOST_TURNS, MOST_DETAILS = 90, 1_000_000, 10_000
 _TRIM_BATCH = 5000  # rows per call, so that no writer waits long
+_TWIN_SECONDS = 1800  # by which two witnesses' times for one reply can differ
 _FIELDS = (
     *("at", "session", "agent", "kind", "model", "message_id", "source", "cost_units", "baseline_units", "paid_usd"),
     *("saved_usd", "cause", "cause_usd", "drift_region", "drift_kind", "pruned_blocks", "shrunk_tokens", "expands"),
-    *("cache_injected", "ttl_advice", "fallbacks"),
+    *("cache_injected", "ttl_advice", "fallbacks", "agent_type", "token_usd", "compactions"),
 )
 _COLUMNS = (*_FIELDS, *TOKEN_CLASSES)
 _INSERT = f"INSERT INTO turns ({', '.join(_COLUMNS)}) VALUES ({', '.join('?' * len(_COLUMNS))})"
-_TALLY = f"""
-    INSERT INTO totals (session, day, model, {", ".join(TOTALS)})
-    SELECT session, CAST(at / {DAY} AS INTEGER), model, {", ".join(f":sign * ({part})" for part in TOTALS.values())}
-    FROM turns WHERE id = :id
-    ON CONFLICT (session, day, model) DO UPDATE SET {", ".join(f"{n} = {n} + excluded.{n}" for n in TOTALS)}"""
+
+
+def _summing(table: str, keys: dict[str, str], sums: dict[str, str], peak: str = "") -> str:
+    columns, parts = [*keys, *sums], [*keys.values(), *(f":sign * ({part})" for part in sums.values())]
+    updates = [f"{name} = {name} + excluded.{name}" for name in sums]
+    if peak:
+        columns, parts, updates = [*columns, "peak"], [*parts, peak], [*updates, "peak = max(peak, excluded.peak)"]
+    return (
+        f"INSERT INTO {table} ({', '.join(columns)}) SELECT {', '.join(parts)} FROM turns WHERE id = :id "
+        f"ON CONFLICT DO UPDATE SET {', '.join(updates)}"
+    )
+
+
+_TALLIES = (
+    _summing("totals", {"session": "session", "day": f"CAST(at / {DAY} AS INTEGER)", "model": "model"}, TOTALS),
+    _summing(
+        "slots",
+        {"slot": f"CAST(at / {SLOT} AS INTEGER)"}
+        | {name: name for name in ("session", "model", "agent_type", "cause")},
+        SLOT_SUMS,
+        peak="(input + cache_write_5m + cache_write_1h + 5 * output) * token_usd",
+    ),
+)
+
+
+def _tally(db: Connection, row: int, sign: int, *, subscription: bool) -> None:
+    for statement in _TALLIES:
+        db.execute(statement, {"sign": sign, "id": row})
+    if subscription:
+        meter.tally(db, row, sign)
 
 
 def note_session(db: Connection, session: str, workspace: str, transcript: str) -> None:
@@ -36,18 +62,57 @@ def note_session(db: Connection, session: str, workspace: str, transcript: str) 
     )
 
 
+def _twin(db: Connection, turn: Turn) -> Row | None:
+    """Another witness's record of this reply. The plugin is told no message id, so it is matched by its counts."""
+    twin: Row | None = db.execute("SELECT * FROM turns WHERE message_id = ?", (turn.message_id,)).fetchone()
+    if twin or turn.source == "proxy" or turn.kind != "turn":
+        return twin
+    query = (
+        "SELECT * FROM turns WHERE session = ? AND at BETWEEN ? AND ? AND kind = 'turn' AND source != ? AND input = ? "
+        "AND cache_read = ? AND cache_write_5m + cache_write_1h = ? ORDER BY message_id IS NOT NULL LIMIT 1"
+    )
+    span, usage = (turn.at - _TWIN_SECONDS, turn.at + _TWIN_SECONDS), turn.usage
+    twin: Row | None = db.execute(
+        query, (turn.session, *span, turn.source, usage.input, usage.cache_read, usage.written)
+    ).fetchone()
+    return twin
+
+
+def _merged(known: Row, turn: Turn) -> Turn | None:
+    """What replaces `known`, or None if it stands. The plugin knows what was saved, the transcript what was paid."""
+    if turn.source == "proxy":
+        return turn
+    if known["source"] == "proxy" or (known["source"] == "plugin" and known["message_id"]):
+        return None
+    if known["source"] == turn.source:
+        return turn if turn.usage.output > known["output"] else None
+    stored = Turn(**{name: known[name] for name in _FIELDS}, subscription=turn.subscription, warm_until=turn.warm_until)
+    stored.usage = turn.usage._replace(**{name: known[name] for name in TOKEN_CLASSES})
+    plugin, transcript = (turn, stored) if turn.source == "plugin" else (stored, turn)
+    plugin.message_id, plugin.shrunk_tokens = transcript.message_id, transcript.shrunk_tokens
+    plugin.baseline_units += transcript.baseline_units - transcript.cost_units
+    if plugin.paid_usd and transcript.paid_usd:
+        paid = max(plugin.paid_usd, transcript.paid_usd)  # only the transcript shows fast mode and fees
+        plugin.saved_usd = (plugin.saved_usd or 0) * paid / plugin.paid_usd + (transcript.saved_usd or 0)
+        plugin.paid_usd, plugin.token_usd = paid, max(plugin.token_usd, transcript.token_usd)
+    return plugin
+
+
 def add_turn(db: Connection, turn: Turn) -> None:
-    """A reply counts once. The proxy's record of it beats the transcript's, and a later snapshot an earlier one."""
-    known = db.execute("SELECT id, source, output FROM turns WHERE message_id = ?", (turn.message_id,)).fetchone()
-    if known and known["source"] == "proxy" == turn.source:
+    """A reply counts once, whoever reports it, and in whatever order."""
+    known = db.execute("SELECT subscription FROM sessions WHERE id = ?", (turn.session,)).fetchone()
+    subscription, twin = turn.subscription or bool(known and known[0]), _twin(db, turn)
+    if twin and twin["source"] == "proxy" == turn.source:
         turn.message_id = None  # two replies really were billed; an upstream may reuse ids
-    elif known:
-        if turn.source != "proxy" and (known["source"] == "proxy" or turn.usage.output <= known["output"]):
+    elif twin:
+        if not (merged := _merged(twin, turn)):
             return
-        db.execute(_TALLY, {"sign": -1, "id": known["id"]})
-        db.execute("DELETE FROM turns WHERE id = ?", (known["id"],))
-    row = db.execute(_INSERT, (*(getattr(turn, name) for name in _FIELDS), *turn.usage[:5])).lastrowid
-    db.execute(_TALLY, {"sign": 1, "id": row})
+        _tally(db, twin["id"], -1, subscription=subscription)
+        db.execute("DELETE FROM turns WHERE id = ?", (twin["id"],))
+        turn = merged
+    turn.agent_type = turn.agent_type or "sub-agent" * bool(turn.agent)
+    row = db.execute(_INSERT, (*(getattr(turn, name) for name in _FIELDS), *turn.usage[:5])).lastrowid or 0
+    _tally(db, row, 1, subscription=subscription)
     if turn.detail:
         db.execute("INSERT OR REPLACE INTO details VALUES (?, ?)", (row, json.dumps(turn.detail)))
     db.execute(
@@ -67,21 +132,22 @@ def add_turn(db: Connection, turn: Turn) -> None:
 
 def trimmed_until(db: Connection) -> float:
     """Turns up to this time may be gone, and must not be recorded a second time."""
-    return float(recall.learned(db, "trimmed_until") or 0)
+    return recall.moment(db, "trimmed_until")
 
 
 def trim(db: Connection, now: float, transcript_days: float) -> None:
-    """Drops old rows. The totals keep what they added up to."""
+    """Drops old rows. The sums keep what they added up to."""
     newest = db.execute("SELECT coalesce(max(id), 0) FROM turns").fetchone()[0]
     old = db.execute("SELECT id, at FROM turns WHERE at < ? LIMIT ?", (now - TURN_DAYS * DAY, _TRIM_BATCH)).fetchall()
     old += db.execute("SELECT id, at FROM turns WHERE id <= ? LIMIT ?", (newest - MOST_TURNS, _TRIM_BATCH)).fetchall()
     if old:
         db.executemany("DELETE FROM turns WHERE id = ?", [(row["id"],) for row in old])
         db.executemany("DELETE FROM details WHERE turn = ?", [(row["id"],) for row in old])
-        recall.learn(db, "trimmed_until", max(trimmed_until(db), *(row["at"] for row in old)))
+        recall.learn(db, "trimmed_until", str(max(trimmed_until(db), *(row["at"] for row in old))))
     db.execute("DELETE FROM details WHERE turn <= ?", (newest - MOST_DETAILS,))
+    db.execute("DELETE FROM readings WHERE at < ?", (now - TURN_DAYS * DAY,))
     # A conversation can be resumed for as long as Claude Code keeps its transcript.
     expired = (now - (max(transcript_days, 30) + 7) * DAY,)
     db.execute("DELETE FROM frozen WHERE conversation IN (SELECT id FROM conversations WHERE used_at < ?)", expired)
-    db.execute("DELETE FROM conversations WHERE used_at < ?", expired)
-    db.execute("DELETE FROM transcripts WHERE read_at < ?", expired)
+    for table, column in ("conversations", "used_at"), ("transcripts", "read_at"), ("session_states", "used_at"):
+        db.execute(f"DELETE FROM {table} WHERE {column} < ?", expired)

@@ -8,12 +8,13 @@ import os
 import sys
 import time
 
-from cachelane.core import VERSION
-from cachelane.store import files, paths
+from cachelane.core import VERSION, CacheLaneError
+from cachelane.store import files, network, paths, routes
+from cachelane.store.client_settings import ANTHROPIC
+from cachelane.store.client_settings import BASE_URL as BASE_URL
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
     from typing import Any
 
     from cachelane.core.config import Config
@@ -24,11 +25,25 @@ START_SECONDS = 8
 _LARGEST_HELLO = 1 << 16
 
 
+class Refused(CacheLaneError):
+    """Our own daemon could not do what it was asked."""
+
+
 def proof(token: str, challenge: str, port: int) -> str:
     """Shows that the listener knows the token, without revealing it. The port stops a stranger relaying it."""
-    from _blake2 import blake2s  # hashlib would load OpenSSL
+    return routes.sign(token, f"{port} {challenge}")
 
-    return str(blake2s(f"{port} {challenge}".encode(), key=token.encode()[:32]).hexdigest())
+
+def read_token() -> str:
+    return (files.read_bytes(paths.own(paths.TOKEN)) or b"").decode("latin-1").strip()
+
+
+def make_token() -> str:
+    """The secret that the daemon and its callers share."""
+    if not ((token := read_token()).isascii() and token.isalnum()):
+        paths.make_home()
+        files.write_atomic(paths.own(paths.TOKEN), (token := os.urandom(16).hex()).encode())
+    return token
 
 
 def python_command() -> list[str]:
@@ -36,18 +51,30 @@ def python_command() -> list[str]:
     return [sys.executable, "-P", "-E", "-m", "cachelane.cli"]
 
 
-def port_conflict(config: Config) -> str:
+def port_conflict(address: str) -> str:
     return (
-        f"Another program is listening on {config.base_url}, where CacheLane should be, and would receive your API "
+        f"Another program is listening on {address}, where CacheLane should be, and would receive your API "
         "key. Stop that program, or move CacheLane with `cachelane config set proxy.port PORT`."
     )
 
 
-def is_diverted(env: Mapping[str, str], config: Config) -> bool:
-    """Claude Code sends even a loopback request to an outbound proxy, key and all, unless NO_PROXY lists it."""
-    host, bypassed = config["proxy.host"], (env.get("no_proxy") or env.get("NO_PROXY") or "").replace(",", " ").split()
-    has_proxy = any(env.get(name) for name in ("https_proxy", "HTTPS_PROXY", "http_proxy", "HTTP_PROXY"))
-    return has_proxy and not {"*", host, f"{host}:{config['proxy.port']}"} & set(bypassed)
+def is_ours(url: str, config: Config) -> bool:
+    return bool(routes.of(url)) or routes.is_plain(url, config["proxy.port"])
+
+
+def upstream_of(url: str, config: Config) -> str:
+    """Where a request to this base URL ends up."""
+    if route := routes.of(url):
+        return route[1]
+    return config.upstream if routes.is_plain(url, config["proxy.port"]) else url.rstrip("/") or ANTHROPIC
+
+
+def presence(session: str, config: Config) -> dict[str, Any]:
+    """Tells the daemon of a session, and of the way that its process would take to its upstream."""
+    url = os.environ.get(BASE_URL, "")
+    upstream = upstream_of(url, config)
+    route = {"upstream": upstream, "key": (routes.of(url) or ("",))[0], "network": network.to(upstream, os.environ)}
+    return {"session": session, "route": route}
 
 
 def _release(version: object) -> list[int]:
@@ -56,13 +83,14 @@ def _release(version: object) -> list[int]:
 
 class Daemon:
     def __init__(self, config: Config, *, installing: bool = False) -> None:
-        self.config, self._installing, self._token = config, installing, ""
+        self.config, self._installing, self.token, self.port = config, installing, "", 0
         self.hello: dict[str, Any] = {}
 
     def _port_in_use(self) -> int | None:
         """The port of the daemon that holds the lock, which `proxy --port` may have moved."""
         recorded = files.read_bytes(paths.own(paths.DAEMON_PORT)) or b""
-        return int(recorded) if recorded.isdigit() and not files.is_free(paths.own(paths.DAEMON_LOCK)) else None
+        is_port = recorded.isdigit() and len(recorded) <= 5 and int(recorded) < 1 << 16
+        return int(recorded) if is_port and not files.is_free(paths.own(paths.DAEMON_LOCK)) else None
 
     def _exchange(self, link: _socket.socket, name: str, payload: object, token: str = "") -> Any:
         body = json.dumps(payload).encode()
@@ -77,10 +105,10 @@ class Daemon:
             if end is None and (start := received.find(b"\r\n\r\n") + 4) > 3:
                 end = start + int(received[:start].partition(b"content-length:")[2].partition(b"\r")[0])
         if not received.startswith(b"HTTP/1.1 200"):
-            raise ValueError("refused")
+            raise Refused(json.loads(received[start:])["error"]["message"]) if token else ValueError("refused")
         return json.loads(received[start:])
 
-    def _ask(self, port: int, name: str, payload: object, timeout: float) -> tuple[str, Any]:
+    def ask_at(self, port: int, name: str = "", payload: object = None, timeout: float = 2) -> tuple[str, Any]:
         host = self.config["proxy.host"]
         link = _socket.socket(_socket.AF_INET6 if ":" in host else _socket.AF_INET)
         try:
@@ -93,9 +121,9 @@ class Daemon:
                 challenge = os.urandom(16).hex()
                 hello = self._exchange(link, "hello", {"challenge": challenge, "installing": self._installing})
                 # After a purge the file is gone, and windows that are still open go on with the token they know.
-                token = (files.read_bytes(paths.own(paths.TOKEN)) or b"").decode() or self._token
+                token = read_token() or self.token
                 if token and isinstance(hello, dict) and hello.get("proof") == proof(token, challenge, port):
-                    self.hello, self._token = hello, token
+                    self.hello, self.token, self.port = hello, token, port
                     return OURS, self._exchange(link, name, payload, token) if name else hello
             except (OSError, ValueError):
                 pass
@@ -105,31 +133,43 @@ class Daemon:
 
     def ask(self, name: str = "", payload: object = None, timeout: float = 2) -> tuple[str, Any]:
         """Who is listening, and the answer if it is our daemon. Nothing but a random challenge goes to anyone else."""
-        state, answer = self._ask(self.config["proxy.port"], name, payload or {}, timeout)
-        if state == ABSENT and (port := self._port_in_use()):
-            return self._ask(port, name, payload or {}, timeout)
-        return state, answer
+        return self.ask_at(self._port_in_use() or self.config["proxy.port"], name, payload or {}, timeout)
 
-    def ensure(self, name: str = "", payload: object = None) -> str:
+    def ensure(self, name: str = "", payload: object = None, timeout: float = 2) -> tuple[str, Any]:
         """Asks, after starting the daemon or replacing an older one if the config allows."""
-        state, _ = self.ask(name, payload)
-        if not self.config["features.auto_proxy"]:
-            return state
-        if state == OURS and self.hello["detached"] and _release(self.hello["version"]) < _release(VERSION):
+        may_start = self.config["features.auto_proxy"]
+        if may_start and not self._port_in_use() and (state := self.ask(timeout=0.5)[0]) != OURS:
+            return self._start(state, name, payload)
+        try:
+            state, answer = self.ask(name, payload, timeout)
+        except Refused:
+            if not may_start or not self._is_outdated:
+                raise
+            state, answer = OURS, None
+        if may_start and state == OURS and self._is_outdated:
             self.ask("stop")
             state = ABSENT
-        if state != ABSENT:
-            return state
-        paths.make_home()
-        deadline = time.monotonic() + START_SECONDS
-        starting = files.lock(paths.own(paths.START_LOCK), START_SECONDS)  # many hooks at once start one daemon
+        return self._start(state, name, payload) if may_start and state == ABSENT else (state, answer)
+
+    @property
+    def _is_outdated(self) -> bool:
+        return bool(self.hello["detached"]) and _release(self.hello["version"]) < _release(VERSION)
+
+    def _start(self, state: str, name: str, payload: object) -> tuple[str, Any]:
+        deadline, starting, child = time.monotonic() + START_SECONDS, None, None
         try:
-            state, _ = self.ask(name, payload)
-            child = self._spawn() if state == ABSENT else None
-            while child and state == ABSENT and child.poll() is None and time.monotonic() < deadline:
+            paths.make_home()
+            starting = files.lock(paths.own(paths.START_LOCK), START_SECONDS)  # many hooks at once start one daemon
+        except OSError:
+            pass  # a read-only home: the port then settles which of them runs
+        try:
+            while time.monotonic() < deadline and not (child and child.poll() is not None):
+                is_worth_asking = state == ABSENT or self._port_in_use()  # a stranger may be slow to answer
+                if is_worth_asking and (found := self.ask(name, payload))[0] == OURS:
+                    return found
+                child = child or self._spawn()
                 time.sleep(0.02)
-                state, _ = self.ask(name, payload)
-            return state
+            return self.ask(name, payload)
         finally:
             if starting is not None:
                 os.close(starting)
@@ -138,8 +178,8 @@ class Daemon:
         import subprocess
 
         # The daemon serves every window, so it must not keep one window's key or folder.
-        keep = "CLAUDE_CONFIG_DIR"
-        env = {k: v for k, v in os.environ.items() if k == keep or not k.startswith(("ANTHROPIC_", "CLAUDE"))}
+        keep, private = "CLAUDE_CONFIG_DIR", ("ANTHROPIC_", "CLAUDE", "AWS_")
+        env = {name: value for name, value in os.environ.items() if name == keep or not name.startswith(private)}
         flags = 0
         if sys.platform == "win32":
             flags = subprocess.DETACHED_PROCESS | subprocess.CREATE_NEW_PROCESS_GROUP

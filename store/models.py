@@ -31,7 +31,9 @@ def _field(name: str, value: Any) -> Any:
         return value
     if name == "earlier_until":
         return datetime.datetime.fromisoformat(str(value)).replace(tzinfo=datetime.UTC).timestamp()
-    if name in ("min_prefix", "long_above", "chars_per_token", "us_multiplier", "compacts_at"):
+    if name in ("min_prefix", "compacts_at", "context"):
+        return math.ceil(_positive(value))
+    if name in ("long_above", "chars_per_token", "fast_multiplier", "us_multiplier", "regional_multiplier"):
         return _positive(value)
     raise ValueError("there is no such field")
 
@@ -57,7 +59,7 @@ def load_models(*, overrides: bool = True) -> ModelTable:
     rows = _read(os.path.join(os.path.dirname(__file__), "models.yaml"))
     for name, fields in (_read(paths.own(paths.MODELS)) if overrides else {}).items():
         rows[name] = rows.get(name, {}) | fields
-    return ModelTable({name: Model(**fields) for name, fields in rows.items()})
+    return ModelTable({name: Model(name, **fields) for name, fields in rows.items()})
 
 
 def load_usable_models() -> ModelTable:

@@ -61,15 +61,22 @@ claude-opus-4-8:
   min_prefix: 1024
   checks_prefix: false
 claude-opus-4-7:
+  context: 200000
+  compacts_at: 167000
+  fast_multiplier: 6
   prices: {input: 5, output: 25, write_5m: 6.25, write_1h: 10, read: 0.5}
   min_prefix: 2048
   checks_prefix: false
 claude-opus-4-6:
+  context: 200000
+  compacts_at: 167000
+  fast_multiplier: 6
   prices: {input: 5, output: 25, write_5m: 6.25, write_1h: 10, read: 0.5}
   min_prefix: 4096
   checks_prefix: false
   chars_per_token: 3.4
 claude-opus-4-5:
+  context: 200000
   compacts_at: 167000
   prices: {input: 5, output: 25, write_5m: 6.25, write_1h: 10, read: 0.5}
   min_prefix: 4096
@@ -77,11 +84,16 @@ claude-opus-4-5:
   chars_per_token: 3.4
   us_multiplier: 1
 claude-sonnet-4-6:
+  context: 200000
+  compacts_at: 167000
   prices: {input: 3, output: 15, write_5m: 3.75, write_1h: 6, read: 0.3}
   min_prefix: 1024
   checks_prefix: false
   chars_per_token: 3.4
 claude-sonnet-4-5:
+  long_above: 200000
+  long_prices: {input: 6, output: 22.5, write_5m: 7.5, write_1h: 12, read: 0.6}
+  context: 200000
   compacts_at: 167000
   prices: {input: 3, output: 15, write_5m: 3.75, write_1h: 6, read: 0.3}
   min_prefix: 1024
@@ -90,6 +102,7 @@ claude-sonnet-4-5:
   keeps_thinking: false
   us_multiplier: 1
 claude-haiku-4-5:
+  context: 200000
   compacts_at: 167000
   prices: {input: 1, output: 5, write_5m: 1.25, write_1h: 2, read: 0.1}
   min_prefix: 4096
@@ -97,3 +110,30 @@ claude-haiku-4-5:
   chars_per_token: 3.4
   keeps_thinking: false
   us_multiplier: 1
+claude-opus-4-1: &retired
+  prices: {input: 15, output: 75, write_5m: 18.75, write_1h: 30, read: 1.5}
+  context: 200000
+  compacts_at: 167000
+  checks_prefix: false
+  chars_per_token: 3.4
+  keeps_thinking: false
+  us_multiplier: 1
+  regional_multiplier: 1
+claude-opus-4: *retired
+claude-3-opus: *retired
+claude-3-7-sonnet: &retired-sonnet
+  <<: *retired
+  prices: {input: 3, output: 15, write_5m: 3.75, write_1h: 6, read: 0.3}
+claude-3-5-sonnet: *retired-sonnet
+claude-sonnet-4:
+  <<: *retired-sonnet
+  long_above: 200000
+  long_prices: {input: 6, output: 22.5, write_5m: 7.5, write_1h: 12, read: 0.6}
+claude-3-5-haiku:
+  <<: *retired
+  prices: {input: 0.8, output: 4, write_5m: 1, write_1h: 1.6, read: 0.08}
+  min_prefix: 2048
+claude-3-haiku:
+  <<: *retired
+  prices: {input: 0.25, output: 1.25, write_5m: 0.3, write_1h: 0.5, read: 0.03}
+  min_prefix: 2048

@@ -1,54 +1,65 @@
-"""Stores what the planner must find again after a restart: frozen decisions, conversation state and lessons."""
+"""Stores what the planner must find again after a restart. Each state is a text that only the planner reads."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Iterable
 from sqlite3 import Connection
-from typing import Any
 
-FrozenRow = tuple[str, str, str, Any, Any]  # kind, tool-use id, SHA-256 of the input, stages, references
-LESSONS = "lessons "
-
-
-def learned(db: Connection, key: str) -> Any:
-    row = db.execute("SELECT value FROM learned WHERE key = ?", (key,)).fetchone()
-    return json.loads(row[0]) if row else None
+FrozenRow = tuple[str, str, str, object]  # kind, tool-use id, SHA-256 of the input, and the recipe
+LESSONS, DAMAGE, HABITS = "lessons ", "damage ", "habits"
 
 
-def learn(db: Connection, key: str, value: Any) -> None:
-    db.execute("INSERT OR REPLACE INTO learned VALUES (?, ?)", (key, json.dumps(value)))
+def learned(db: Connection, key: str) -> object:
+    row = db.execute("SELECT CAST(value AS BLOB) FROM learned WHERE key = ?", (key,)).fetchone()
+    return row[0] if row else None
 
 
-def lessons(db: Connection) -> dict[str, Any]:
-    rows = db.execute("SELECT key, value FROM learned WHERE key LIKE ?", (LESSONS + "%",))
-    return {key.removeprefix(LESSONS): json.loads(value) for key, value in rows}
+def moment(db: Connection, key: str) -> float:
+    row = db.execute("SELECT CAST(value AS REAL) FROM learned WHERE key = ?", (key,)).fetchone()
+    return float(row[0] or 0) if row else 0
 
 
-def forget_lessons(db: Connection) -> None:
-    db.execute("DELETE FROM learned WHERE key LIKE ?", (LESSONS + "%",))
+def learn(db: Connection, key: str, value: str) -> None:
+    db.execute("INSERT OR REPLACE INTO learned VALUES (?, ?)", (key, value))
 
 
-def save_state(db: Connection, conversation: int, root: int, state: dict[str, Any], now: float) -> None:
-    db.execute("INSERT OR REPLACE INTO conversations VALUES (?, ?, ?, ?)", (conversation, root, json.dumps(state), now))
+def all_of(db: Connection, prefix: str) -> dict[str, bytes]:
+    rows = db.execute("SELECT key, CAST(value AS BLOB) FROM learned WHERE key LIKE ?", (prefix + "%",))
+    return {key.removeprefix(prefix): value or b"" for key, value in rows}
 
 
-def state_of(db: Connection, conversation: int) -> Any:
-    row = db.execute("SELECT state FROM conversations WHERE id = ?", (conversation,)).fetchone()
-    return json.loads(row[0]) if row else None
+def forget(db: Connection, prefix: str) -> None:
+    db.execute("DELETE FROM learned WHERE key LIKE ?", (prefix + "%",))
 
 
-def relatives(db: Connection, root: int) -> list[tuple[int, Any]]:
+def save_session(db: Connection, session: str, state: str, now: float) -> None:
+    db.execute("INSERT OR REPLACE INTO session_states VALUES (?, ?, ?)", (session, state, now))
+
+
+def session_state(db: Connection, session: str) -> object:
+    row = db.execute("SELECT CAST(state AS BLOB) FROM session_states WHERE id = ?", (session,)).fetchone()
+    return row[0] if row else None
+
+
+def save_state(db: Connection, conversation: int, root: int, state: str, now: float) -> None:
+    db.execute("INSERT OR REPLACE INTO conversations VALUES (?, ?, ?, ?)", (conversation, root, state, now))
+
+
+def state_of(db: Connection, conversation: int) -> object:
+    row = db.execute("SELECT CAST(state AS BLOB) FROM conversations WHERE id = ?", (conversation,)).fetchone()
+    return (row[0] or b"") if row else None
+
+
+def relatives(db: Connection, root: int) -> list[tuple[int, object]]:
     """The latest conversations that began the same way, on the same model: a fork's possible parents."""
-    rows = db.execute("SELECT id, state FROM conversations WHERE root = ? ORDER BY used_at DESC LIMIT 20", (root,))
-    return [(number, json.loads(state)) for number, state in rows]
+    query = "SELECT id, CAST(state AS BLOB) FROM conversations WHERE root = ? ORDER BY used_at DESC LIMIT 20"
+    return [tuple(row) for row in db.execute(query, (root,))]
 
 
 def frozen_rows(db: Connection, conversation: int) -> list[FrozenRow]:
-    rows = db.execute(
-        "SELECT kind, tool_use, source_sha256, recipe FROM frozen WHERE conversation = ?", (conversation,)
-    )
-    return [(kind, use, source, *json.loads(recipe)) for kind, use, source, recipe in rows]
+    query = "SELECT kind, tool_use, source_sha256, CAST(recipe AS BLOB) FROM frozen WHERE conversation = ?"
+    return [tuple(row) for row in db.execute(query, (conversation,))]
 
 
 def change_frozen(db: Connection, conversation: int, gone: Iterable[tuple[str, str]], new: Iterable[FrozenRow]) -> None:
@@ -58,13 +69,8 @@ def change_frozen(db: Connection, conversation: int, gone: Iterable[tuple[str, s
     )
     db.executemany(
         "INSERT OR REPLACE INTO frozen VALUES (?, ?, ?, ?, ?)",
-        [(conversation, *row[:3], json.dumps(row[3:], separators=(",", ":"))) for row in new],
+        [(conversation, *row[:3], json.dumps(row[3], separators=(",", ":"))) for row in new],
     )
-
-
-def session_costs(db: Connection, session: str) -> list[tuple[str, float, float]]:
-    query = "SELECT model, sum(cost_units), sum(baseline_units) FROM totals WHERE session = ? GROUP BY model"
-    return [tuple(row) for row in db.execute(query, (session,))]
 
 
 def frozen_among(db: Connection, uses: list[str]) -> set[str]:

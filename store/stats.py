@@ -7,6 +7,7 @@ import os
 from sqlite3 import Connection
 
 from cachelane.core import CacheLaneError
+from cachelane.store import paths
 from cachelane.store.database import DAY, TOTALS
 
 TYPE_CHECKING = False  # typing is slow to import in the status line
@@ -38,12 +39,14 @@ class Scope:
 
 
 def workspace_of(db: Connection, folder: str) -> str | None:
-    """The nearest folder, at or above this one, that Claude Code was launched in."""
-    folder = os.path.realpath(folder)
-    while not db.execute("SELECT 1 FROM sessions WHERE workspace = ? AND last_at", (folder,)).fetchone():
-        if folder == (folder := os.path.dirname(folder)):
-            return None
-    return folder
+    """The nearest folder, at or above this one, that is the project of some session."""
+    for place in os.path.realpath(folder), paths.project_of(os.path.realpath(folder)):
+        while True:
+            if db.execute("SELECT 1 FROM sessions WHERE workspace = ? AND last_at", (place,)).fetchone():
+                return place
+            if place == (place := os.path.dirname(place)):
+                break
+    return None
 
 
 def resolve(db: Connection, name: str, session: str | None, folder: str, since: float = 0) -> Scope:
@@ -94,18 +97,20 @@ def summary(db: Connection, scope: Scope) -> dict[str, Any]:
         "turns": int(sums["turns"]),
         "side_requests": int(sums["side_requests"]),
         "proxied_requests": int(sums["proxied"]),
+        "plugin_requests": int(sums["plugged"]),
         "tokens": {name: int(sums[name]) for name in TOKENS},
         "cache_hit_ratio": _ratio(sums["cache_read"] - sums["ping_reads"], prompt),
         "effective_cost_units": round(sums["cost_units"], 1),
         "baseline_cost_units": round(sums["baseline_units"], 1),
         "savings_ratio": _ratio(sums["baseline_units"] - sums["cost_units"], sums["baseline_units"]),
+        "saved_share": _ratio(sums["saved_usd"], sums["paid_usd"] + sums["saved_usd"]) if priced else None,
         "paid_usd": round(sums["paid_usd"], 6) if priced else None,
         "saved_usd": round(sums["saved_usd"], 6) if priced else None,
         "unpriced_requests": int(sums["unpriced"]),
         "api_equivalent": bool(db.execute(on_a_plan, scope.parameters).fetchone()),
         "keepalive_counts": {"pings": int(sums["pings"]), "misses": int(sums["ping_misses"])},
         "keepalive_cost_units": round(sums["ping_units"], 1),
-        **{name: int(sums[name]) for name in ("pruned_blocks", "shrunk_tokens", "expands", "fallbacks")},
+        **{name: int(sums[name]) for name in ("pruned_blocks", "shrunk_tokens", "expands", "compactions", "fallbacks")},
         "fallback_ratio": _ratio(sums["fallbacks"], max(sums["proxied"], sums["fallbacks"])),
         "events": {name: int(sums[name]) for name in ("cache_injected", "cache_drift", "ttl_advice")},
     }

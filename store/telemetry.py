@@ -17,8 +17,8 @@ def payload(db: Connection, now: float) -> dict[str, Any]:
 
 
 def is_due(db: Connection, now: float) -> bool:
-    return now - float(recall.learned(db, "telemetry_sent_at") or 0) > DAY
+    return now - recall.moment(db, "telemetry_sent_at") > DAY
 
 
 def note_sent(db: Connection, now: float) -> None:
-    recall.learn(db, "telemetry_sent_at", now)
+    recall.learn(db, "telemetry_sent_at", str(now))

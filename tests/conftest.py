@@ -21,7 +21,12 @@ def home(tmp_path, monkeypatch):
     folder = tmp_path / "Zoë O'Neil"
     (folder / "project").mkdir(parents=True)
     for name in list(os.environ):
-        if name.upper().startswith(("ANTHROPIC", "CLAUDE", "CACHELANE_HOME", "XDG_")) or "PROXY" in name.upper():
+        if (
+            name.upper().startswith(
+                ("ANTHROPIC", "CLAUDE", "CACHELANE_HOME", "CACHELANE_RUN", "XDG_", "OTEL_", "GITHUB_STEP")
+            )
+            or "PROXY" in name.upper()
+        ):
             monkeypatch.delenv(name)
     for name in "HOME", "USERPROFILE", "LOCALAPPDATA":
         monkeypatch.setenv(name, str(folder))
@@ -60,6 +65,6 @@ def rig(mock, config):
 def daemon(config):
     """A real detached daemon."""
     link = Daemon(config)
-    assert link.ensure("session", {"session": "fixture"}) == OURS
+    assert link.ensure("session", {"session": "fixture"})[0] == OURS
     yield link
     link.ask("stop")  # after a purge, only this link still knows the token

@@ -21,7 +21,7 @@ from cachelane.store import config as configs
 from cachelane.store import database, paths, recall, stats
 
 ROOT = Path(__file__).resolve().parent.parent
-OLDER = "claude-opus-4-6"  # does not check prefixes
+OLDER = "claude-opus-4-8"  # does not check prefixes
 DONE = [{"type": "text", "text": "done"}]
 PLAN_LOGIN = {"x-api-key": None, "authorization": "Bearer sk-ant-oat01-made-up"}
 CACHELANE = [sys.executable, "-m", "cachelane.cli"]
@@ -63,7 +63,8 @@ def totals():
 
 
 def stood_down():
-    return {name for lessons in database.read(recall.lessons).values() for name in lessons["stood_down"]}
+    stored = database.read(lambda db: recall.all_of(db, recall.LESSONS))
+    return {name for text in stored.values() for name, rest in json.loads(text)["rests"].items() if rest["until"]}
 
 
 def own_files_content():

@@ -1,48 +1,73 @@
 """What the API counts toward an edit's `keep`. It is known only second-hand, so each reading is checked against
-`applied_edits`, and the first that has never been wrong is used."""
+`applied_edits`, and the first that has not been wrong lately is used."""
 
 from __future__ import annotations
 
-from cachelane.core.prompt import Prompt, Use
-from cachelane.planner.accounting.lessons import CONTEXT_EDITING, Lessons
-from cachelane.planner.frozen import Effect, Rules
+from typing import NamedTuple
 
-READINGS = CLEARABLE, EMPTY_TOO, EVERY_USE = (
-    "counting clearable uses",
-    "counting empty results too",
-    "counting every use",
+from cachelane.core.prompt import Prompt, Use, encode
+from cachelane.planner.accounting.lessons import CONTEXT_EDITING, Lessons
+
+SHORT_RESULT = 46  # the API neither clears nor counts a result this short
+
+
+class Reading(NamedTuple):
+    name: str
+    in_bytes: bool = False
+    skips_empty: bool = False
+    counts_every_use: bool = False
+
+    def is_short(self, prompt: Prompt, use: Use) -> bool:
+        result = prompt.blocks[use.result]
+        if len(result.text) > SHORT_RESULT or not set(result.parts) <= {"text"}:
+            return False
+        return self.skips_empty if not result.text else not self.in_bytes or len(encode(result.text)) <= SHORT_RESULT
+
+
+READINGS = (
+    Reading("counting characters"),
+    Reading("counting bytes", in_bytes=True),
+    Reading("counting no empty result", skips_empty=True),
+    Reading("counting bytes, and no empty result", in_bytes=True, skips_empty=True),
+    Reading("counting every use", counts_every_use=True),
+    Reading("counting every use, and bytes", in_bytes=True, counts_every_use=True),
 )
 
 
-def _clears(reading: str, rules: Rules, prompt: Prompt, use: Use) -> bool:
-    is_empty = not prompt.blocks[use.result].text and use.tool not in rules.excluded
-    return rules.clears(prompt, use) or (reading == EMPTY_TOO and is_empty)
+class Rules(NamedTuple):
+    """Which tools the API's edit skips, and whose inputs it empties too."""
+
+    excluded: tuple[str, ...] = ()
+    inputs: tuple[str, ...] = ()  # only in conversations that 0.1.0 pruned
+
+    def clears(self, reading: Reading, prompt: Prompt, use: Use) -> bool:
+        return use.tool not in self.excluded and (use.tool in self.inputs or not reading.is_short(prompt, use))
+
+    def blocks(self, use: Use) -> tuple[int, ...]:
+        return (use.call, use.result) if use.tool in self.inputs else (use.result,)
+
+    def counted(self, reading: Reading, prompt: Prompt, uses: list[Use]) -> list[Use]:
+        return uses if reading.counts_every_use else [use for use in uses if self.clears(reading, prompt, use)]
+
+    def cleared(self, reading: Reading, prompt: Prompt, keep: int) -> int:
+        counted = self.counted(reading, prompt, prompt.uses)
+        return sum(self.clears(reading, prompt, use) for use in counted[: max(0, len(counted) - keep)])
 
 
-def _counted(reading: str, rules: Rules, prompt: Prompt, uses: list[Use]) -> list[Use]:
-    return uses if reading == EVERY_USE else [use for use in uses if _clears(reading, rules, prompt, use)]
+def reading_for(lessons: Lessons, now: float) -> Reading:
+    """One that has explained a reply is kept: the others' stand-downs expire, and trying them again gains nothing."""
+    allowed = [reading for reading in READINGS if lessons.allows(reading.name, now)]
+    return next((reading for reading in allowed if reading.name in lessons.proven), (allowed or READINGS)[0])
 
 
-def reading_for(lessons: Lessons) -> str:
-    return next(filter(lessons.allows, READINGS), CLEARABLE)
-
-
-def keep(effect: Effect, prompt: Prompt, last: int, reading: str) -> int:
-    """The `keep` that clears exactly up to the frontier, in a request that ends at block `last`."""
-    later = [use for use in prompt.uses[effect.frontier :] if use.result <= last]
-    return len(_counted(reading, effect.frozen.rules, prompt, later))
-
-
-def check(effect: Effect, prompt: Prompt, used: str, reported: int, lessons: Lessons) -> bool:
-    """Whether the API cleared what was planned. If not, moves on to a reading that explains it, or stands down."""
-    if reported == effect.cleared and used != EMPTY_TOO:
-        return True
-    rules, kept = effect.frozen.rules, keep(effect, prompt, prompt.last, used)
-    reason = f"the API cleared {reported} tool uses where {effect.cleared} were planned"
-    for reading in filter(lessons.allows, READINGS):
-        counted = _counted(reading, rules, prompt, prompt.uses)
-        if reported == sum(_clears(reading, rules, prompt, use) for use in counted[: max(0, len(counted) - kept)]):
-            return reading == used
-        lessons.stand_down(reading, reason)
-    lessons.stand_down(CONTEXT_EDITING, reason)
-    return False
+def learn(rules: Rules, prompt: Prompt, keep: int, reported: int, lessons: Lessons, now: float) -> None:
+    """After a miscount, moves on to a reading that explains it. If none does, editing stands down."""
+    reason = f"the API cleared {reported} tool uses, which was not what was planned"
+    fitting = [reading for reading in READINGS if rules.cleared(reading, prompt, keep) == reported]
+    for reading in READINGS:
+        if reading not in fitting:
+            lessons.stand_down(reading.name, reason, now)
+    if fitting := [reading for reading in fitting if lessons.allows(reading.name, now)]:
+        lessons.worked(fitting[0].name, now)
+    else:
+        lessons.stand_down(CONTEXT_EDITING, reason, now)

@@ -1,4 +1,4 @@
-"""What this user's own history predicts: how long pauses last, and how often pruned text is asked for again."""
+"""What this user's own history predicts: how long pauses last, which tools get called, and how often text is missed."""
 
 from __future__ import annotations
 
@@ -6,23 +6,15 @@ import math
 from bisect import bisect_right
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
 
-from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR
+from cachelane.core.prompt import FIVE_MINUTES
+from cachelane.planner import tuning
+from cachelane.planner.tuning import HORIZON
 
-USER, TOOL, DELEGATE, NOTHING = "the user", "a tool", "a sub-agent or an answer", "nothing"
-HORIZON = 6 * ONE_HOUR  # nothing is pinged, or held in memory, for longer
+USER, TOOL, DELEGATE, NOBODY = "the user", "a tool", "a sub-agent or an answer", "nothing"
 _EDGES = 240, 540, 840, 1200, 1800, 2700, 3600, 5400, 7200, 10800, 14400, HORIZON
 _SPANS = list(pairwise(_EDGES))
-
-# Before any history, a wait is log-logistic: its median in seconds, its shape, and the share that never ends.
-_PRIOR_WAITS = {USER: (150, 0.8, 0.15), TOOL: (6, 1.1, 0.002), DELEGATE: (120, 1.3, 0.01)}
-_PRIOR_RETURNS = 2  # the weight of that curve in each span, as a number of returns
-# Pauses that outlast the 5-minute cache, in 40 requests of a main thread: seconds, and how many.
-_PRIOR_REQUESTS, _PRIOR_PAUSES = 40, ((600, 1.0), (1800, 0.4), (7200, 0.4))
-_MEMORY = 20_000  # requests; older history counts for half
-
-REFETCH_TARGET, _REFETCH_PRIOR_REQUESTS = 0.006, 1000
+_PRIOR_WAITS = {USER: tuning.WAIT_FOR_USER, TOOL: tuning.WAIT_FOR_TOOL, DELEGATE: tuning.WAIT_FOR_DELEGATE}
 
 
 def _prior_survival(waiting: str, seconds: float) -> float:
@@ -40,7 +32,7 @@ def _per_wait() -> dict[str, list[float]]:
     return {waiting: [0.0] * len(_SPANS) for waiting in _PRIOR_WAITS}
 
 
-@dataclass
+@dataclass(slots=True)
 class Habits:
     """Per kind of wait and span of idle time: the seconds spent waiting there, and the returns that ended a wait."""
 
@@ -49,62 +41,64 @@ class Habits:
     pauses: list[float] = field(default_factory=lambda: [0.0] * len(_EDGES))  # of main threads, by length
     requests: float = 0
     refetches: float = 0
+    late_waits: float = 0  # that passed the horizon
+    late_returns: float = 0
+    sessions: float = 0
+    callers: dict[str, float] = field(default_factory=dict)  # for each rare tool, the sessions that called it
 
-    def state(self) -> dict[str, Any]:
-        tables = {name: {key: row[:] for key, row in getattr(self, name).items()} for name in ("waited", "returns")}
-        return vars(self) | tables | {"pauses": self.pauses[:]}
+    def __post_init__(self) -> None:
+        rows = [table.get(waiting, []) for table in (self.waited, self.returns) for waiting in _PRIOR_WAITS]
+        counts = [self.requests, self.refetches, self.late_waits, self.late_returns, self.sessions, *self.pauses]
+        counts += [count for row in (*rows, self.callers.values()) for count in row]
+        if {len(row) for row in rows} != {len(_SPANS)} or len(self.pauses) != len(_EDGES) or min(counts) < 0:
+            raise ValueError("the counts do not fit")
 
     def note_wait(self, waiting: str, seconds: float, *, returned: bool) -> None:
-        if seconds < _EDGES[0] or waiting == NOTHING:
+        if seconds < _EDGES[0] or waiting == NOBODY:
             return
         for span, (start, end) in enumerate(_SPANS):
             self.waited[waiting][span] += max(0, min(seconds, end) - start)
             self.returns[waiting][span] += returned and start <= seconds < end
+        self.late_waits += seconds >= HORIZON and waiting == USER
 
     def note_request(self, pause: float) -> None:
         self.requests += 1
+        self.late_returns += pause >= HORIZON
         if pause > FIVE_MINUTES:
             self.pauses[bisect_right(_EDGES, pause) - 1] += 1
-        if self.requests > _MEMORY:
-            self.requests, self.refetches = self.requests / 2, self.refetches / 2
+        if self.requests > tuning.MEMORY:
+            for name in "requests", "refetches", "late_waits", "late_returns", "sessions":
+                setattr(self, name, getattr(self, name) / 2)
+            self.callers = {tool: count / 2 for tool, count in self.callers.items()}
             for counts in self.pauses, *self.waited.values(), *self.returns.values():
                 counts[:] = [count / 2 for count in counts]
 
-    def _survival(self, waiting: str, start: float, end: float) -> float:
-        hazard = 0.0
+    def survival(self, waiting: str, start: float, end: float) -> float:
+        """The chance that a wait which has lasted `start` seconds outlasts `end`, which may be infinite."""
+        hazard, prior = 0.0, tuning.PRIOR_RETURNS
         for span, (low, high) in enumerate(_SPANS):
             overlap = min(end, high) - (max(start, low) if span else start)
             if overlap > 0:
-                exposure = self.waited[waiting][span] + _PRIOR_RETURNS / _PRIOR_RATES[waiting][span]
-                hazard += overlap * (self.returns[waiting][span] + _PRIOR_RETURNS) / exposure
-        return math.exp(-hazard)
-
-    def returns_per_ping(self, waiting: str, idle: float, period: float) -> float:
-        """The best ratio of returns caught to pings sent, over runs of pings that start now."""
-        best, pings, still_away = 0.0, 0.0, 1.0
-        for step in range(8):
-            pings += still_away
-            still_away *= self._survival(waiting, idle + step * period, idle + (step + 1) * period)
-            best = max(best, (1 - still_away) / pings)
-        return best
-
-    def _pauses_per_request(self) -> list[tuple[float, float]]:
-        lengths = [(a + b) / 2 for a, b in _SPANS] + [2 * HORIZON]
-        counts = [*_PRIOR_PAUSES, *zip(lengths, self.pauses, strict=True)]
-        return [(seconds, count / (self.requests + _PRIOR_REQUESTS)) for seconds, count in counts if count]
-
-    def short_tier_cost(self, read: float, rewrite: float, *, pings: bool) -> float:
-        """What pauses add to a token's cost per request, for being cached for five minutes and not an hour."""
-        return sum(
-            share * (min(read * seconds / FIVE_MINUTES, rewrite) if pings else rewrite * (seconds < ONE_HOUR))
-            for seconds, share in self._pauses_per_request()
+                exposure = self.waited[waiting][span] + prior / _PRIOR_RATES[waiting][span]
+                hazard += overlap * (self.returns[waiting][span] + prior) / exposure
+        if end < math.inf:
+            return math.exp(-hazard)
+        weight = tuning.PRIOR_LATE_WAITS
+        return math.exp(-hazard) * max(
+            0, 1 - (min(self.late_returns, self.late_waits) + tuning.LATE_RETURNS * weight) / (self.late_waits + weight)
         )
 
-    def cold_starts_per_request(self) -> float:
-        return sum(share for seconds, share in self._pauses_per_request() if seconds > ONE_HOUR)
+    def pauses_per_request(self) -> list[tuple[float, float]]:
+        """Each length of pause in seconds, and how often it comes."""
+        lengths = [(a + b) / 2 for a, b in _SPANS] + [2 * HORIZON]
+        counts = [*tuning.PRIOR_PAUSES, *zip(lengths, self.pauses, strict=True)]
+        return [(seconds, count / (self.requests + tuning.PRIOR_REQUESTS)) for seconds, count in counts if count]
+
+    def share_of_sessions_calling(self, tool: str) -> float:
+        prior = tuning.PRIOR_SESSIONS
+        return min(1, (self.callers.get(tool, 0) + tuning.RARE_TOOL_SHARE * prior) / (self.sessions + prior))
 
     def refetch_pressure(self) -> float:
-        """Above 1 when the model asks for pruned text more often than the target, which makes pruning shyer."""
-        prior = _REFETCH_PRIOR_REQUESTS
-        rate = (self.refetches + REFETCH_TARGET * prior) / (self.requests + prior)
-        return max(0.1, (rate / REFETCH_TARGET) ** 4)
+        """Above 1 when the model asks for lost text more often than the target, which makes removing any shyer."""
+        prior, target = tuning.PRIOR_REFETCH_REQUESTS, tuning.REFETCH_TARGET
+        return max(1.0, (self.refetches + target * prior) / (self.requests + prior) / target) ** 4

@@ -10,13 +10,11 @@ import re
 from collections import Counter
 from collections.abc import Container
 
-from cachelane.core import OWN_TOOL_PREFIX
+from cachelane.core import OWN_TOOL_PREFIXES
 from cachelane.core.cache import NO_EDITS, Edits
-from cachelane.core.prompt import CHARS_PER_TOKEN, Block, Prompt, encode
+from cachelane.core.prompt import CHARS_PER_TOKEN, WRITING_TOOLS, Block, Prompt, encode
 from cachelane.planner.shrinkers import removed_by_hook
-from cachelane.planner.tasks import Tasks
 
-WRITING_TOOLS = "Edit", "MultiEdit", "NotebookEdit", "Write"
 REMINDER = re.compile(r"<system-reminder>(?!Warning: )(?:.*?</system-reminder>|.*)", re.DOTALL)
 SHORTEST_LINE, LINES_TRACED = 20, 6
 _UNCHANGED = re.compile(r"unchanged since (?:your |the )?last read", re.IGNORECASE)
@@ -55,7 +53,6 @@ class References:
         self.relied_on: tuple[int, set[str]] = 0, set()  # reads that the client said still hold, and in which turn
         self.unaided = NO_EDITS  # turns this prompt into the one that plain Claude Code would have sent
         self.hook_tokens: Counter[int] = Counter()  # what the post-tool hook removed, by turn
-        self.tasks = Tasks()
         self.edited: set[str] = set()
         self.last_plan_turn = 0
         self._rereads = 0  # of pruned text, less those of text that was still in view
@@ -107,13 +104,12 @@ class References:
             self.used[use] = block.turn
         if block.kind == "tool_use":
             self._calls[block.ref] = block
-            self.tasks.note(block)
             if block.tool == "ExitPlanMode":
                 self.last_plan_turn = block.turn
             elif block.tool in WRITING_TOOLS:
                 self.edited.add(block.path)
                 self._hold(block, block, said)
-            elif block.tool.startswith(OWN_TOOL_PREFIX):
+            elif block.tool.startswith(OWN_TOOL_PREFIXES):
                 self._unaided.append((index, block.tokens, 0))
 
     def _hold(self, call: Block, block: Block, held: list[bytes]) -> None:
@@ -137,7 +133,7 @@ class References:
         self._hold(call, block, words(block.text))
         if "<system-reminder>" in block.text:
             self.reminders.update(dict.fromkeys(REMINDER.findall(block.text), block.ref))
-        if call.tool.startswith(OWN_TOOL_PREFIX):
+        if call.tool.startswith(OWN_TOOL_PREFIXES):
             self._unaided.append((index, block.tokens, 0))
         elif call.command and (tokens := removed_by_hook(block.text) // CHARS_PER_TOKEN):
             self._unaided.append((index, -tokens, 0))

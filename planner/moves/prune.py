@@ -1,64 +1,85 @@
-"""Chooses the batch of tool results whose removal lowers the expected bill most.
+"""Removes stale tool results from a request that has to be written anyway. A warm cache is never pruned: at a
+twentieth of the input price, the reads saved almost never repay the rewrite.
 
-A batch gains the tokens that it frees, each worth one write now and its reads later. It loses the warm tokens that
-must be written again behind it, and the price of the refetches that it is expected to cause.
+A batch gains the tokens that it frees, each worth one write now and its reads later. It loses any cached tokens behind
+it, and the price of the refetches that it is expected to cause.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from cachelane.core.cache import NOWHERE, Entry, Layout
+from cachelane.core.bill import NOTHING, Bill
+from cachelane.core.cache import NOWHERE, Entry
 from cachelane.core.prompt import Prompt, Use, text_tokens
-from cachelane.planner.forecast.references import REMINDER, WRITING_TOOLS
-from cachelane.planner.frozen import CLEAR, CLEARED_TOKENS, STUB, Decision, Effect, Frozen, Rules, sha
+from cachelane.planner import tuning
+from cachelane.planner.accounting.counting import Rules
+from cachelane.planner.accounting.lessons import CONTEXT_EDITING
+from cachelane.planner.choose import Option
+from cachelane.planner.forecast.references import REMINDER
+from cachelane.planner.frozen import CLEAR, CLEARED_TOKENS, STUB, Decision, Effect, Frozen, sha
+from cachelane.planner.moves.situation import Request
 from cachelane.planner.protection import PROTECTED_TOOLS, Protection
 from cachelane.planner.shrinkers import Cut
+from cachelane.planner.state import Plan
 
-SMALLEST_BATCH = 2000  # tokens
 STUB_TOKENS = 70
-FIRST_RULES = Rules(PROTECTED_TOOLS, WRITING_TOOLS)
 
 
-class Terms(NamedTuple):
-    """Prices in cost units: per token, except for `refetch`."""
+class Rates(NamedTuple):
+    """For sorting candidates quickly. The batch that they give is then priced as a whole."""
 
-    read: float
-    write: float
-    hold_if_cold: float  # what carrying a token from here on will cost
-    hold_if_warm: float  # the same until the next cold start, when it could be pruned for free
+    freed: float  # per token
+    rewritten: float  # per cached token that is lost
     refetch: float
-    smallest: int = SMALLEST_BATCH
+    smallest: int = tuning.SMALLEST_BATCH
 
 
 @dataclass(slots=True)
 class Batch:
     uses: list[Use]
     rules: Rules | None  # None for stubs
-    freed: int
-    refetches: float
-    returning: float = 0
+    freed: int = 0
+    refetches: float = 0
+    returning: float = 0  # the tokens that those are expected to bring back
     gain: float = 0
-    warm: bool = False
 
 
 class Candidate(NamedTuple):
     use: Use
-    first: int  # the first block that pruning it changes
     freed: int
-    risk: float  # expected refetches
-    returning: float  # the tokens that those are expected to bring back
+    risk: float
+
+    @property
+    def returning(self) -> float:
+        return min(1, self.risk) * max(0, self.freed)
+
+    def gain(self, rates: Rates) -> float:
+        return (self.freed - self.returning) * rates.freed - self.risk * rates.refetch
+
+
+def _batch(chosen: list[Candidate], rules: Rules | None, rates: Rates, loss: float, back: int = 0) -> Batch:
+    freed, risk = sum([c.freed for c in chosen]) - back, sum([c.risk for c in chosen])
+    gain = sum([c.gain(rates) for c in chosen]) - back * rates.freed - loss
+    return Batch([c.use for c in chosen], rules, freed, risk, sum([c.returning for c in chosen]), gain)
 
 
 class Pruner:
-    def __init__(self, layout: Layout, effect: Effect, protection: Protection, *, stubs: bool) -> None:
-        self._layout, self._prompt, self._effect, self._protection = layout, layout.prompt, effect, protection
-        self._stubs = self._stub_candidates() if stubs else []
-        self._frontiers = [] if stubs else self._frontier_candidates()
+    def __init__(self, plan: Plan, protection: Protection, rates: Rates, room: float) -> None:
+        self._layout, self._prompt, self._effect, self._protection = plan.layout, plan.prompt, plan.effect, protection
+        self._stubs, self._rates = not plan.conversation.model.checks_prefix, rates
+        self._room = room / plan.conversation.per_text - plan.layout.edits.removed[-1]
 
-    def _stub_candidates(self) -> list[Candidate]:
-        prompt, effect, protection = self._prompt, self._effect, self._protection
+    def _loss(self, first: int, live: list[Entry]) -> float:
+        """Of the cached tokens that a change from block `first` on makes useless."""
+        tokens = self._layout.tokens
+        kept = tokens(max([entry.block for entry in live if entry.block < first], default=NOWHERE))
+        return ((tokens(live[-1].block) if live else 0) - kept) * self._rates.rewritten
+
+    def _stub_batches(self, live: list[Entry]) -> Iterator[Batch]:
+        prompt, effect, protection, rates = self._prompt, self._effect, self._protection, self._rates
         pruned = {use.id for use in effect.pruned}
         pointed_at: dict[str, int] = {}  # a reference gives its text back when its target goes
         for use_id, decision in effect.frozen.shrunk.items():
@@ -66,30 +87,44 @@ class Pruner:
                 pointed_at[target] = pointed_at.get(target, 0) + text_tokens(end - start - len(note))
         candidates = []
         for use in prompt.uses:
-            size = prompt.blocks[use.result].tokens
-            if size <= STUB_TOKENS or use.id in pruned:
-                continue
-            if use.result in effect.results:
-                size = text_tokens(len(effect.results[use.result]))
+            shrunk = effect.results.get(use.result)
+            size = prompt.blocks[use.result].tokens if shrunk is None else text_tokens(len(shrunk))
             freed = size - STUB_TOKENS - pointed_at.get(use.id, 0)
-            if freed > 0 and not protection.passing_reason(use) and not protection.lasting_reason(use, singly=True):
-                risk = protection.risk(use, use.result)
-                candidates.append(Candidate(use, use.result, freed, risk, min(1, risk) * size))
-        return sorted(candidates, key=lambda candidate: candidate.first)
+            if freed <= 0 or use.id in pruned or protection.passing_reason(use):
+                continue
+            if not protection.lasting_reason(use, singly=True):
+                candidates.append(Candidate(use, freed, protection.risk(use)))
+        candidates.sort(key=lambda candidate: -candidate.gain(rates) / candidate.freed)
+        for after in {-1, *(max(-1, entry.block) for entry in live)}:
+            chosen, room = [], self._room
+            for candidate in candidates:
+                if candidate.use.result > after and candidate.freed <= room and candidate.gain(rates) > 0:
+                    chosen.append(candidate)
+                    room -= candidate.freed
+            yield _batch(chosen, None, rates, self._loss(after + 1, live))
 
-    def _frontier_candidates(self) -> list[tuple[Rules, list[Candidate]]]:
-        """The uses that the frontier could pass: under today's rules, then with each blocking tool excluded too."""
-        rules: Rules | None = self._effect.frozen.rules if self._effect.cleared else FIRST_RULES
-        options = []
+    def _frontier_batches(self, live: list[Entry]) -> Iterator[Batch]:
+        """The best frontier under today's rules, then with each tool that blocks it excluded too."""
+        effect, blocks = self._effect, self._prompt.blocks
+        rules: Rules | None = effect.frozen.rules if effect.cleared else Rules(PROTECTED_TOOLS)
         while rules:
             candidates, blocking_tool = self._walk(rules)
-            options.append((rules, candidates))
-            rules = replace(rules, excluded=(*rules.excluded, blocking_tool)) if blocking_tool else None
-        return options
+            back = [use.result for use in effect.pruned if use.tool in rules.excluded]
+            back_tokens = sum([blocks[index].tokens - CLEARED_TOKENS for index in back])
+            gain, freed, best, count = 0.0, -back_tokens, 0.0, 0
+            for number, (candidate, following) in enumerate(zip(candidates, [*candidates[1:], None], strict=False), 1):
+                gain, freed = gain + candidate.gain(self._rates), freed + candidate.freed
+                ends_a_turn = not following or blocks[following.use.call].turn != blocks[candidate.use.call].turn
+                if gain > best and ends_a_turn and freed <= self._room:
+                    best, count = gain, number
+            if count:
+                loss = self._loss(min([*back, candidates[0].use.result]), live)
+                yield _batch(candidates[:count], rules, self._rates, loss, back_tokens)
+            rules = rules._replace(excluded=(*rules.excluded, blocking_tool)) if blocking_tool else None
 
     def _walk(self, rules: Rules) -> tuple[list[Candidate], str]:
         prompt, protection, blocks = self._prompt, self._protection, self._prompt.blocks
-        uses = [use for use in prompt.uses[self._effect.frontier :] if rules.clears(prompt, use)]
+        uses = [use for use in prompt.uses[self._effect.frontier :] if rules.clears(self._effect.reading, prompt, use)]
         candidates: list[Candidate] = []
         for use in uses:
             waiting = use is uses[-1] or protection.passing_reason(use)  # the API may not take `keep: 0`
@@ -97,58 +132,14 @@ class Pruner:
                 while candidates and blocks[candidates[-1].use.call].turn == blocks[use.call].turn:
                     candidates.pop()
                 return candidates, "" if waiting else use.tool
-            cleared = rules.blocks(use)
-            freed = sum([blocks[index].tokens - CLEARED_TOKENS for index in cleared])
-            risk = sum([protection.risk(use, index) for index in cleared])
-            candidates.append(Candidate(use, cleared[0], freed, risk, min(1, risk) * max(0, freed)))
+            freed = sum([blocks[index].tokens - CLEARED_TOKENS for index in rules.blocks(use)])
+            candidates.append(Candidate(use, freed, protection.risk(use)))
         return candidates, ""
 
-    def _rewrite(self, first: int, live: list[Entry], terms: Terms) -> tuple[float, float, bool]:
-        """For a change from block `first` on: the cost of the warm tokens lost, and the worth of a freed token."""
-        tokens = self._layout.tokens
-        kept = tokens(max([entry.block for entry in live if entry.block < first], default=NOWHERE))
-        lost = (tokens(live[-1].block) if live else 0) - kept
-        warm = lost > (self._layout.total - kept) / 2
-        return (
-            lost * (terms.write - terms.read),
-            terms.write + (terms.hold_if_warm if warm else terms.hold_if_cold),
-            warm,
-        )
-
-    def _best_frontier(self, rules: Rules, candidates: list[Candidate], live: list[Entry], terms: Terms) -> Batch:
-        blocks, best = self._prompt.blocks, Batch([], rules, 0, 0)
-        if not candidates:
-            return best
-        back = [i for use in self._effect.pruned if use.tool in rules.excluded for i in rules.blocks(use)]
-        loss, worth, best.warm = self._rewrite(min([*back, *(c.first for c in candidates)]), live, terms)
-        freed, risk, count = -sum([blocks[index].tokens - CLEARED_TOKENS for index in back]), 0.0, 0
-        returning = 0.0
-        for number, candidate in enumerate(candidates, 1):
-            freed, risk, returning = freed + candidate.freed, risk + candidate.risk, returning + candidate.returning
-            gain = (freed - returning) * worth - risk * terms.refetch - loss
-            if gain > best.gain and (
-                number == len(candidates) or blocks[candidates[number].use.call].turn != blocks[candidate.use.call].turn
-            ):
-                best.gain, best.freed, best.refetches, best.returning, count = gain, freed, risk, returning, number
-        best.uses = [candidate.use for candidate in candidates[:count]]
-        return best
-
-    def _best_stubs(self, after: int, live: list[Entry], terms: Terms) -> Batch:
-        loss, worth, warm = self._rewrite(after + 1, live, terms)
-        chosen = [
-            c for c in self._stubs if c.first > after and (c.freed - c.returning) * worth > c.risk * terms.refetch
-        ]
-        freed, risk = sum([c.freed for c in chosen]), sum([c.risk for c in chosen])
-        returning = sum([c.returning for c in chosen])
-        gain = (freed - returning) * worth - risk * terms.refetch - loss
-        return Batch([c.use for c in chosen], None, freed, risk, returning, gain, warm)
-
-    def best(self, live: list[Entry], terms: Terms) -> Batch | None:
+    def best(self, live: list[Entry]) -> Batch | None:
         """The best batch while these entries are live, or None if none pays."""
-        batches = [self._best_frontier(rules, candidates, live, terms) for rules, candidates in self._frontiers]
-        if self._stubs:
-            batches += [self._best_stubs(after, live, terms) for after in {-1, *(max(-1, e.block) for e in live)}]
-        worthwhile = [batch for batch in batches if batch.gain > 0 and batch.freed >= terms.smallest]
+        batches = self._stub_batches(live) if self._stubs else self._frontier_batches(live)
+        worthwhile = [batch for batch in batches if batch.gain > 0 and batch.freed >= self._rates.smallest]
         return max(worthwhile, key=lambda batch: batch.gain, default=None)
 
 
@@ -174,3 +165,42 @@ def with_batch(effect: Effect, prompt: Prompt, batch: Batch) -> Frozen:
         return replace(frozen, pruned=frozen.pruned | {use.id: stub(prompt, use) for use in batch.uses})
     kept = [use for use in effect.pruned if use.tool not in batch.rules.excluded]
     return replace(frozen, pruned={use.id: Decision(CLEAR, use.id) for use in kept + batch.uses}, rules=batch.rules)
+
+
+def _refetch(request: Request) -> Bill:
+    outlook = request.outlook
+    return outlook.terms.request(outlook.size, outlook.size, tuning.REREAD_OUTPUT) + outlook.nuisance(1)
+
+
+def best_batch(request: Request, live: list[Entry]) -> Batch | None:
+    draft, outlook, terms = request.draft, request.outlook, request.outlook.terms
+    if draft.why_nothing_is_pruned or draft.traits.edits_its_own_context or not outlook.size:
+        return None
+
+    def per_token(bill: Bill) -> float:
+        return request.tariff.worth(bill, draft.at) / outlook.size * draft.conversation.per_text
+
+    size, write = outlook.size, terms.request(outlook.size, 0)
+    freed = per_token(write + outlook.carrying(size, outlook.gained_by_pruning))
+    rates = Rates(
+        freed, per_token(write - terms.request(size, size)), request.tariff.worth(_refetch(request), draft.at)
+    )
+    return Pruner(request.plan, draft.protection, rates, request.room).best(live) if freed > 0 else None
+
+
+def options(request: Request) -> Iterator[Option[Plan]]:
+    draft, plan, outlook, terms = request.draft, request.plan, request.outlook, request.outlook.terms
+    if plan.is_warm or not plan.prompt.uses or not (batch := best_batch(request, plan.live)):
+        return
+    scale, size, requests = plan.conversation.per_text, outlook.size, outlook.gained_by_pruning
+    reason = (
+        f"pruned {len(batch.uses)} results, about {int(batch.freed * scale)} tokens: the prefix is being written anyway"
+    )
+    pruned, left = draft.changed(plan, reason, with_batch(plan.effect, plan.prompt, batch)), size - batch.freed * scale
+    later = outlook.carrying(left + batch.returning * scale, requests) - outlook.carrying(size, requests)
+    later += terms.request(batch.returning * scale, 0) + _refetch(request) * batch.refetches
+    at_risk = NOTHING
+    is_bold = batch.freed >= tuning.BOLD_FIRST_EDIT * plan.layout.total and CONTEXT_EDITING not in draft.lessons.rests
+    if batch.rules and CONTEXT_EDITING not in draft.lessons.proven and not is_bold:
+        at_risk = terms.request(left, 0) + terms.request(size, 0)  # one miss, and then everything is put back
+    yield Option(pruned, pruned.bill, later, at_risk)

@@ -1,0 +1,87 @@
+"""Learns how a plan's meter weighs tokens, from its rises and the tokens between them. Quick commands import this.
+
+A rise is taken to be `scale * (written + read_weight * read + output_weight * output)`, plus use that was not seen.
+The fit is least squares, pulled toward the published estimate by as much as the evidence is thin. Unseen use may grow
+with time or with the number of requests, so both get a term of their own: otherwise they would pass for reads.
+"""
+
+from __future__ import annotations
+
+from collections import namedtuple
+from math import sqrt
+
+# Against a write, which is 1.
+Weights = namedtuple("Weights", ("read", "output"))
+# The tokens between two readings, each times its model's input price, and how far the meter rose meanwhile.
+Stretch = namedtuple("Stretch", ("rise", "written", "read", "output", "seconds", "requests"))
+# `scale` is points of the meter per unit of quota, with `slack` its relative doubt. It is None without evidence.
+Fit = namedtuple("Fit", ("weights", "low", "high", "scale", "slack", "stretches", "is_learned"))
+
+PUBLISHED = Weights(read=0.011, output=5.0)  # as subscribers have fitted it; Anthropic publishes none
+_DOUBT = Weights(read=0.04, output=2.0)  # one standard deviation of that estimate
+_SIGMAS = 3  # wider than 95%, since unseen use comes in bursts
+_ROUNDING = 0.3  # points; what rounding leaves of a rise that is measured from one tick to another
+_FEWEST = 8
+_UNFITTED = Fit(PUBLISHED, Weights(0.0, 1.0), Weights(0.1, 10.0), None, 1.0, 0, False)
+
+
+def _inverse(matrix: list[list[float]]) -> list[list[float]]:
+    size = len(matrix)
+    rows = [[*row, *(float(i == j) for j in range(size))] for i, row in enumerate(matrix)]
+    for i in range(size):  # positive definite, so no pivot is zero
+        rows[i] = [value / rows[i][i] for value in rows[i]]
+        rows = [
+            row if j == i else [a - row[i] * b for a, b in zip(row, rows[i], strict=True)] for j, row in enumerate(rows)
+        ]
+    return [row[size:] for row in rows]
+
+
+def _dot(first: list[float], second: list[float]) -> float:
+    return sum([a * b for a, b in zip(first, second, strict=True)])
+
+
+def quota(weights: Weights, written: float, read: float, output: float) -> float:
+    return float(written + weights.read * read + weights.output * output)
+
+
+def scale(weights: Weights, stretches: list[Stretch]) -> tuple[float | None, float]:
+    """Unseen use only ever adds to a rise, so the calmer stretches show the true scale."""
+    ratios = sorted(s.rise / quota(weights, s.written, s.read, s.output) for s in stretches if s.written)
+    if not ratios:
+        return None, 1.0
+    usual = ratios[len(ratios) // 4]
+    return usual, min(0.1, 1 - ratios[len(ratios) // 20] / usual) + 0.3 / sqrt(len(ratios))
+
+
+def fit(stretches: list[Stretch]) -> Fit:
+    stretches = [s for s in stretches if s.written > 0]
+    rises, (usual, slack) = [s.rise for s in stretches], scale(PUBLISHED, stretches)
+    unfitted = _UNFITTED._replace(scale=usual, slack=slack, stretches=len(stretches))
+    if not usual or len(stretches) < _FEWEST:
+        return unfitted
+    # The unknowns: the scale, how far each weight is from the published one (in doubts), and the two unseen terms.
+    columns = [
+        [usual * quota(PUBLISHED, s.written, s.read, s.output) for s in stretches],
+        [usual * _DOUBT.read * s.read for s in stretches],
+        [usual * _DOUBT.output * s.output for s in stretches],
+    ]
+    for unseen in [s.seconds for s in stretches], [s.requests for s in stretches]:
+        columns.append([value * 0.3 * sum(rises) / (sum(unseen) or 1) for value in unseen])
+    products = [[_dot(a, b) for b in columns] for a in columns]
+    variance = _ROUNDING**2
+    for _ in range(3):
+        inverse = _inverse([[p + variance * (i == j > 0) for j, p in enumerate(row)] for i, row in enumerate(products)])
+        found = [_dot(row, [_dot(column, rises) for column in columns]) for row in inverse]
+        errors = [rise - _dot(found, list(row)) for rise, *row in zip(rises, *columns, strict=True)]
+        variance = max(_ROUNDING**2, _dot(errors, errors) / (len(errors) - len(columns)))
+    if found[0] <= _SIGMAS * sqrt(variance * inverse[0][0]):  # the rises do not follow our tokens
+        return unfitted
+    best, low, high = [], [], []
+    for i, (published, doubt) in enumerate(zip(PUBLISHED, _DOUBT, strict=True), 1):
+        shift = found[i] / found[0]
+        spread = variance * (inverse[i][i] - 2 * shift * inverse[0][i] + shift**2 * inverse[0][0])
+        value, margin = published + doubt * shift, _SIGMAS * doubt * sqrt(max(0, spread)) / found[0]
+        best.append(max(0, value))
+        low.append(max(0, value - margin))
+        high.append(max(0, value) + margin)
+    return Fit(Weights(*best), Weights(*low), Weights(*high), *scale(Weights(*best), stretches), len(stretches), True)

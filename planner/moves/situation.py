@@ -1,0 +1,61 @@
+"""What the moves are told when they are asked for their options."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from cachelane.core.bill import NOTHING, Bill, Tariff
+from cachelane.planner import tuning
+from cachelane.planner.choose import Option
+from cachelane.planner.draft import Draft
+from cachelane.planner.forecast.outlook import Outlook
+from cachelane.planner.state import Plan
+
+
+class Request(NamedTuple):
+    """A request that is about to go out, as `plan` has it so far."""
+
+    draft: Draft
+    plan: Plan
+    outlook: Outlook
+    tariff: Tariff
+    room: float  # the tokens that may be hidden from the client's count, before its history outgrows the model
+    head_reuse: float = 0  # for a client that marks nothing, the chance that its tools and system prompt come again
+    tail_reuse: float = 0
+
+
+RequestMove = Callable[[Request], Iterable[Option[Plan]]]
+LAPSE, PING, COMPACT = "lapse", "ping", "compact"
+
+
+class Pause(NamedTuple):
+    """A cache that is about to expire. Each option's `later` is what the thread's return is expected to cost."""
+
+    outlook: Outlook
+    waiting: str
+    idle: float  # seconds since the last request
+    left: float  # seconds until the cache expires
+    ping: Bill = NOTHING
+    period: float = 0  # between pings
+    lasting: int = 0  # tokens that are cached for longer than the rest
+    lasting_until: float = 0  # in idle seconds
+    prunable: int = 0  # tokens that a cold return would not write again
+
+    def away(self, until: float) -> float:
+        return self.outlook.habits.survival(self.waiting, self.idle, until)
+
+    def after(self, seconds: float) -> Pause:
+        return self._replace(idle=self.idle + seconds)
+
+    @property
+    def warm_return(self) -> Bill:
+        return self.outlook.terms.request(self.outlook.size, self.outlook.size)
+
+    def lapsing(self) -> Option[str]:
+        terms, size = self.outlook.terms, self.outlook.size - self.prunable
+        cold, gone = self.away(self.idle + self.left), self.away(math.inf)
+        colder = min(cold, self.away(min(self.lasting_until, tuning.HORIZON))) if self.lasting else cold
+        returns = terms.request(size, self.lasting, times=cold - colder) + terms.request(size, 0, times=colder - gone)
+        return Option(LAPSE, later=returns + self.warm_return * (1 - cold))

@@ -1,0 +1,94 @@
+"""Every tuned number, with its unit and its reason. docs/benchmarks.md says how they were chosen and checked."""
+
+from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR
+
+# Spending
+
+# Times plain Claude Code's bill. The promise is 1.10, and the rest is room for errors of estimate.
+SPENDING_CAP = 1.085
+# Pings. Sub-agents' pings must leave room for this many of the main thread, which is worth more than any of them.
+PINGS_RESERVED = 3
+
+# Pauses
+
+# Seconds before expiry that a ping goes out: room for a timeout and one retry.
+PING_LEAD = {FIVE_MINUTES: 35, ONE_HOUR: 120}
+# Seconds. With both hands, the plugin is woken this much earlier, so that no ping is paid just before a compaction.
+PLUGIN_HEAD_START = 10
+# Seconds that a ping may need to reach the API.
+PING_TRAVEL = 2
+# Seconds. Nothing is pinged, or held in memory, for longer.
+HORIZON = 6 * ONE_HOUR
+# Pings in a row that are priced. The best run is seldom longer, and the choice is made again after each ping.
+PING_RUNS = 1, 2, 4, 8, 16
+# Output tokens of a ping that forks the conversation: a short answer, with a little thinking.
+FORK_OUTPUT = 100
+# Before any history a wait is log-logistic: its median in seconds, its shape, and the share that passes the horizon.
+WAIT_FOR_USER, WAIT_FOR_TOOL, WAIT_FOR_DELEGATE = (150, 0.8, 0.15), (6, 1.1, 0.002), (120, 1.3, 0.01)
+# Returns. The weight of those curves in each span of idle time, against the user's own history.
+PRIOR_RETURNS = 2
+# Of the waits that pass the horizon, the share that ends after all, and the weight of that guess in waits.
+LATE_RETURNS, PRIOR_LATE_WAITS = 0.4, 8
+# Pauses that outlast the 5-minute cache in this many requests of a main thread: seconds, and how many.
+PRIOR_REQUESTS, PRIOR_PAUSES = 40, ((600, 1.0), (1800, 0.4), (7200, 0.4))
+# Requests. Older history counts for half, so that new habits win.
+MEMORY = 20_000
+
+# The rest of a session
+
+# Requests. A thread that has gone on for long tends to go on for longer, and a sub-agent half as long.
+REMAINING_BASE, REMAINING_PER_REQUEST, SUB_AGENT_SHARE = 20, 0.4, 0.5
+# Tokens that a request adds to the conversation, on average.
+GROWTH = 1500
+
+# Compaction
+
+# Tokens. Summarising less than this would change how people work.
+SMALLEST_COMPACTION = 100_000
+# Tokens. The smallest window that is chosen: the one that every model had before the 1M context.
+SMALLEST_WINDOW = 200_000
+# Tokens: what the model writes for a summary, and what the summary and the restored files add to a new context.
+SUMMARY_OUTPUT, SUMMARY_CONTEXT = 8000, 15_000
+# Tokens: the tools and system prompt, which a compaction leaves cached, and the most that a new context opens with.
+HEAD, LARGEST_OPENING = 16_000, 55_000
+# Round trips that the model makes after a compaction for what it has lost, and the tokens that they bring back in all.
+REREADS, REREAD_TOKENS = 1.6, 8000
+# Times as many are feared of a compaction in the middle of a piece of work.
+MID_TURN_FACTOR = 8
+# Output tokens of such a round trip.
+REREAD_OUTPUT = 200
+# Cache reads. A lost detail also costs the user's time and the model's attention, and each round trip is priced so.
+REREAD_AVERSION = 500_000
+# Claude Code itself compacts a 1-hour cache after this many idle seconds, from this many tokens up.
+IDLE_COMPACTION_SECONDS, IDLE_COMPACTION_TOKENS = 54 * 60, 200_000
+
+# Pruning
+
+# Tokens. A smaller batch is not worth a change to the prefix.
+SMALLEST_BATCH = 2000
+# Tokens kept free below the model's context, so that the unpruned history can still be sent and compacted.
+CONTEXT_MARGIN = 8000
+# The chance that a fresh result of 1,000 tokens is needed again: code that was read gets edited, logs seldom do.
+READ_RISK, OTHER_RISK = 0.09, 0.02
+# Turns over which that chance fades while the file is left alone.
+FADING_TURNS = 35
+# Times the usual idle turns that a result must wait once it has been expanded.
+EXPANDED_PATIENCE = 5
+# Refetches per request above which pruning grows shy, and the weight of that start in requests.
+REFETCH_TARGET, PRIOR_REFETCH_REQUESTS = 0.006, 1000
+# Share of the prompt. A first edit that removes this much is tried even where the cap could not pay for its failure.
+BOLD_FIRST_EDIT = 0.5
+
+# Deferring
+
+# The share of sessions that call a rare tool, before any history, and the weight of that guess in sessions.
+RARE_TOOL_SHARE, PRIOR_SESSIONS = 0.05, 4
+# Tokens in the context when such a tool is first wanted, which the search for it must read.
+CONTEXT_AT_SEARCH = 100_000
+
+# Standing down
+
+# Doubtful signs in a row, such as a miss or a server's error. The API may drop any entry early, so one proves nothing.
+STRIKES = 3
+# Seconds: the first stand-down, which doubles with each failed try, and the longest.
+FIRST_REST, LONGEST_REST = 24 * ONE_HOUR, 14 * 24 * ONE_HOUR

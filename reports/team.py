@@ -1,0 +1,108 @@
+"""One person's figures for a team, and the team's total."""
+
+from __future__ import annotations
+
+import gc
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from operator import attrgetter
+from sqlite3 import Connection
+from typing import Any
+
+from cachelane.core import CacheLaneError, turn, words
+from cachelane.core.usage import TOKEN_CLASSES
+from cachelane.formats import export
+from cachelane.formats.export import AVOIDABLE, Line
+from cachelane.store import files
+from cachelane.store.database import SLOT
+
+MOST_AVOIDABLE = 10
+_CAUSES = {
+    "idle_expiry_usd": (turn.IDLE_EXPIRY,),
+    "model_switch_usd": (turn.MODEL_SWITCH,),
+    "changed_prefix_usd": (turn.CHANGED_HEAD, turn.CHANGED_SETTINGS),
+}
+_SUMS = "requests", "unpriced_requests", "paid_usd", "saved_usd"
+
+
+def rows(db: Connection, person: str, since: float, *, hash_projects: bool) -> list[dict[str, Any]]:
+    """Whole local days, so that of two exports' rows for one day, the larger holds the other."""
+    start = time.mktime((*time.localtime(since)[:3], 0, 0, 0, 0, 0, -1)) if since > 2 * 86400 else 0
+    listed = {name: ", ".join(map(repr, causes)) for name, causes in _CAUSES.items()}
+    sums = {name: f"sum({name})" for name in ("requests", "pings", *TOKEN_CLASSES)} | {
+        "unpriced_requests": "sum(unpriced)"
+    }
+    dollars = {name: name for name in ("paid_usd", "saved_usd")}
+    dollars |= {name: f"rebuild_usd * (cause IN ({causes}))" for name, causes in listed.items()}
+    dollars["other_rebuild_usd"] = f"rebuild_usd * (cause NOT IN ({', '.join(listed.values())}))"
+    sums |= {name: f"round(total({part}), 6)" for name, part in dollars.items()}
+    query = (
+        f"SELECT date(slot * {SLOT}, 'unixepoch', 'localtime') AS day, workspace AS project, model, session, "
+        f"{', '.join(f'{part} AS {name}' for name, part in sums.items())} FROM slots LEFT JOIN "
+        "sessions ON id = session "
+        "WHERE slot >= ? GROUP BY day, session, model HAVING sum(requests + pings) OR total(paid_usd)"
+    )
+    found = [dict(row, person=person) for row in db.execute(query, (start // SLOT,))]
+    for row in found:
+        name = words.folder(row["project"])
+        row["project"] = f"project-{files.digest(name)[:10]}" if hash_projects and name else name
+        row["model"] = (
+            words.folder(row["model"]) if row["model"].startswith("arn:") else row["model"]
+        )  # it names an account
+        row["session"] += f" of {person}" * (row["session"] == turn.NO_SESSION)
+    return found
+
+
+def _merged(paths: list[str], progress: Callable[[int], object]) -> tuple[list[Line], list[str]]:
+    kept, problems, renamed = dict[str, Line](), [], set[tuple[str, ...]]()
+    for path in paths:
+        try:
+            lines = export.read(path)
+        except CacheLaneError as error:
+            problems.append(str(error))
+            continue
+        for line in lines:
+            other = kept.setdefault(key := f"{line.day} {line.model} {line.session}", line)
+            if other is not line:
+                kept[key] = max(
+                    line, other, key=lambda one: (one.requests + one.pings, one.paid_usd, one.person, one.project)
+                )
+                if other.person != line.person:
+                    renamed.add(tuple(sorted((line.person, other.person))))
+        progress(1)
+    if problems:
+        more = f"; and {len(problems) - 5} more" * (len(problems) > 5)
+        raise CacheLaneError(f"no total is shown, because of {'; '.join(problems[:5])}{more}")
+    return list(kept.values()), [
+        f"{a} and {b} exported the same sessions, which count once." for a, b in sorted(renamed)[:5]
+    ]
+
+
+def _sums(lines: list[Line]) -> dict[str, Any]:
+    return {name: round(sum(map(attrgetter(name), lines)), 6) + 0 for name in _SUMS}
+
+
+def _groups(lines: list[Line], *names: str) -> dict[Any, list[Line]]:
+    groups, key = defaultdict(list), attrgetter(*names)
+    for line in lines:
+        groups[key(line)].append(line)
+    return groups
+
+
+def rollup(paths: list[str], progress: Callable[[int], object]) -> dict[str, Any]:
+    gc.disable()  # this makes millions of objects, and no cycles
+    lines, notes = _merged(paths, progress)
+    found = {"files": len(paths), **_sums(lines), "notes": notes}
+    plain = found["paid_usd"] + found["saved_usd"]
+    found["saved_share"] = round(found["saved_usd"] / plain, 4) if plain else 0.0
+    for name in "person", "project", "model", "day":
+        groups = [{name: label, **_sums(group)} for label, group in sorted(_groups(lines, name).items())]
+        found[f"by_{name}"] = groups if name == "day" else sorted(groups, key=lambda group: -group["paid_usd"])
+    avoidable = [
+        {"cause": cause, "person": person, "project": project, "usd": usd}
+        for (person, project), group in sorted(_groups(lines, "person", "project").items())
+        for column, cause in AVOIDABLE.items()
+        if (usd := round(sum(map(attrgetter(column), group)), 6))
+    ]
+    return found | {"avoidable": sorted(avoidable, key=lambda row: -row["usd"])[:MOST_AVOIDABLE]}

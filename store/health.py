@@ -1,0 +1,54 @@
+"""What the record shows to be off, although the settings have it on. Quick commands import this module."""
+
+from __future__ import annotations
+
+import json
+from sqlite3 import Connection
+
+from cachelane.core import words
+from cachelane.store import recall
+
+# Each mechanism that can stand down, by the name that people know it by.
+_NAMES = {
+    "keepalive": "pings",
+    "compaction": "compaction at pauses",
+    "context editing": "pruning",
+    "rewriting": "pruning",
+    "promotion": "1-hour caching",
+    "markers": "cache markers",
+}
+
+
+def off(db: Connection, now: float) -> dict[str, str]:
+    """Each mechanism, and why."""
+    found = {}
+    query = "SELECT detail, at FROM details JOIN turns ON id = turn WHERE agent = '' ORDER BY turn DESC LIMIT 1"
+    latest = db.execute(query).fetchone()
+    if (
+        latest
+        and now - latest["at"] < 86400
+        and "cachelane_expand" in (why := json.loads(latest[0]).get("no_pruning", ""))
+    ):
+        found["pruning"] = f"in the latest session, {why}"
+    for key, text in recall.all_of(db, recall.LESSONS).items():
+        try:
+            for mechanism, rest in json.loads(text).get("rests", {}).items():
+                if mechanism in _NAMES and rest["until"] > now:
+                    again = f"it is tried again after {words.moment(rest['until'])}"
+                    found[_NAMES[mechanism]] = f"{mechanism} stood down on {key}, because {rest['reason']}; {again}"
+        except (ValueError, TypeError, KeyError, AttributeError, OverflowError, OSError):
+            continue  # `doctor` names the damage
+    return found
+
+
+def restoring_cost(db: Connection, now: float) -> tuple[int, float]:
+    """The warm conversations that are pruned, and the dollars that writing them whole again will cost."""
+    query = (
+        "SELECT max(at), json_extract(detail, '$.pruned_tokens') AS pruned, cache_write_1h, token_usd, "
+        "input + cache_read + cache_write_5m + cache_write_1h AS size FROM details JOIN turns ON turns.id = turn "
+        "JOIN sessions ON sessions.id = session WHERE agent = '' AND warm_until > ? GROUP BY session"
+    )
+    rows = [row for row in db.execute(query, (now,)) if row["pruned"]]
+    return len(rows), sum(
+        row["token_usd"] * (row["size"] + row["pruned"]) * (2 if row["cache_write_1h"] else 1.25) for row in rows
+    )
