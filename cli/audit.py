@@ -64,7 +64,7 @@ def _add_replay(result: dict[str, Any], past: History, models: ModelTable, optio
 
     current, helped = client_settings.personal(), trials.helped_sessions()
     setup = trials.Setup.of(current, is_subscription(options))
-    found = adviser(past, models, setup if options.login else setup._replace(ttl=None), current)
+    found = adviser(past, models, setup if options.login or setup.ttl else setup._replace(ttl=None), current)
     advice, fresh = found.report(), [session for session in past.sessions if session not in helped]
     result |= {"replay": found.replay(fresh), "advice": advice["changes"], "advice_currency": advice["currency"]}
     audit.add_savings(result, past, {session: found.saving(session) for session in fresh})

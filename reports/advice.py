@@ -235,7 +235,8 @@ class Adviser:
             nonlocal chosen
             for change in changes if self.has_evidence else ():
                 share = self.share(change.choice, beside)
-                if (share if change.at_stake is None else change.at_stake) > WORTH_MENTIONING:
+                least = 0 if change.choice.dropped else WORTH_MENTIONING  # what is never used is never missed
+                if (share if change.at_stake is None else change.at_stake) > least:
                     rows.append(self._row(change, share, beside))
                     if change.group == FREE or change.name in named:
                         merge(settings, change.settings)

@@ -72,10 +72,8 @@ def _twin(db: Connection, turn: Turn) -> Row | None:
         "AND cache_read = ? AND cache_write_5m + cache_write_1h = ? ORDER BY message_id IS NOT NULL LIMIT 1"
     )
     span, usage = (turn.at - _TWIN_SECONDS, turn.at + _TWIN_SECONDS), turn.usage
-    twin: Row | None = db.execute(
-        query, (turn.session, *span, turn.source, usage.input, usage.cache_read, usage.written)
-    ).fetchone()
-    return twin
+    counts = usage.input, usage.cache_read, usage.written
+    return next(db.execute(query, (turn.session, *span, turn.source, *counts)), None)
 
 
 def _merged(known: Row, turn: Turn) -> Turn | None:

@@ -1,19 +1,23 @@
 """Drives the real Claude Code from npm, against a mock, in a network namespace with only loopback."""
 
+import contextlib
 import functools
 import json
 import os
+import re
 import shutil
 import socket
 import struct
 import subprocess
 import sys
+import threading
+import time
 import uuid
 from pathlib import Path
 
 import pytest
 
-from tests.helpers import DONE, ROOT
+from tests.helpers import DONE, ROOT, wait_until
 
 KEY = "sk-ant-made-up-00000000000000000000"
 INSIDE, PREFIX = "CACHELANE_TEST_ISOLATED", Path(os.environ.get("CACHELANE_TEST_CLIENT") or ROOT / ".client")
@@ -95,6 +99,7 @@ class ClaudeCode:
             "LANG": "C.UTF-8",
             "SHELL": "/bin/bash",
             "TMPDIR": str(home.parent),
+            "DISABLE_AUTOUPDATER": "1",
         }
         mock.model = self._model
 
@@ -103,8 +108,8 @@ class ClaudeCode:
         reply = queue.pop(0) if queue and b'"tools":[{' in handler.raw else DONE
         return reply(handler) if callable(reply) else reply
 
-    def run(self, prompt, *arguments):
-        command = [binary(), "-p", "--output-format", "json", *arguments]
+    def run(self, prompt, *arguments, under=()):
+        command = [*under, binary(), "-p", "--output-format", "json", *arguments]
         done = subprocess.run(command, input=prompt, env=self.env, capture_output=True, text=True, timeout=120)
         assert done.stdout.startswith("{"), done.stdout + done.stderr
         return json.loads(done.stdout)
@@ -130,3 +135,49 @@ class Window:
 
     def __exit__(self, *details):
         self.process.communicate(timeout=30)
+
+
+class Screen:
+    """The interactive client, on a pseudo-terminal."""
+
+    def __init__(self, env):
+        import fcntl
+        import termios
+
+        self._keys, terminal = os.openpty()
+        fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 50, 250, 0, 0))
+        streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
+        self._process = subprocess.Popen([binary()], env=env | {"TERM": "xterm"}, start_new_session=True, **streams)
+        os.close(terminal)
+        self._shown = b""
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def _watch(self):
+        with contextlib.suppress(OSError):
+            while chunk := os.read(self._keys, 65536):
+                self._shown += chunk
+
+    def shows(self, text):
+        """Spaces are left out, since the client draws them by moving the cursor."""
+        return text.replace(" ", "").encode() in re.sub(rb"\x1b\[[\d;?<>=]*[a-zA-Z]|\s", b"", self._shown)
+
+    def wait_for(self, condition):
+        try:
+            return wait_until((lambda: self.shows(condition)) if isinstance(condition, str) else condition, 60)
+        except AssertionError:
+            print(re.sub(rb"\x1b\[[\d;?<>=]*[a-zA-Z]", b" ", self._shown[-6000:]).decode(errors="replace"))
+            raise
+
+    def type(self, text, enter=True):
+        os.write(self._keys, text.encode())
+        time.sleep(0.5)  # or it is taken for a paste
+        os.write(self._keys, b"\r" * enter)
+
+    def __enter__(self):
+        self.wait_for("\u276f")
+        return self
+
+    def __exit__(self, *details):
+        self._process.terminate()
+        self._process.wait(30)
+        os.close(self._keys)

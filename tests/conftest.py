@@ -7,7 +7,8 @@ from cachelane.core.config import Config, upstream_settings
 from cachelane.store import config as configs
 from cachelane.store import paths
 from cachelane.store.link import OURS, Daemon
-from tests.helpers import Mock, Rig, free_port, wait_until
+from tests.claude_code import ClaudeCode
+from tests.helpers import Mock, Rig, free_port, set_config, wait_until
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
@@ -68,3 +69,9 @@ def daemon(config):
     assert link.ensure("session", {"session": "fixture"})[0] == OURS
     yield link
     link.ask("stop")  # after a purge, only this link still knows the token
+
+
+@pytest.fixture
+def claude(home, mock):
+    set_config({"proxy.port": free_port()})
+    return ClaudeCode(home, mock)

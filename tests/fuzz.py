@@ -1,9 +1,12 @@
 """Fuzz targets for the parsers that we wrote. `python -m tests.fuzz TARGET [libFuzzer options]` runs one."""
 
+import contextlib
 import json
 import sys
 import tempfile
 from pathlib import Path
+
+import msgspec
 
 
 def _view(request):
@@ -53,15 +56,40 @@ def reply(data):
 
 
 def transcript(data):
-    from cachelane.core.config import Config
     from cachelane.core.models import Model, ModelTable
     from cachelane.formats.transcript import Reader
-    from cachelane.planner.planning import Planner
-    from cachelane.reports.scan import COLUMNS, Scan
+    from cachelane.simulate import recorded, replay
 
-    reader = Reader()
-    scan = Scan(reader, ModelTable(m=Model()), Planner(Config()), None)
-    assert all(len(row) == len(COLUMNS) for row in scan.rows(reader.steps(data.split(b"\n"))))
+    reader, models = Reader(), ModelTable(m=Model())
+    found = recorded.scan(reader, reader.steps(data.split(b"\n")), models, "", None)
+    assert len(msgspec.msgpack.decode(msgspec.msgpack.encode(found), type=recorded.Recorded).rows) == len(found.rows)
+    profile = replay.Profile(False, 300)
+    assert replay.Client(profile).play(replay.script(found.rows, models, profile)).usd >= 0
+
+
+def export(data):
+    from cachelane.formats.export import parse
+
+    for as_csv in True, False:
+        with contextlib.suppress(ValueError):
+            assert all(line.requests >= 0 and len(line.day) == 10 for line in parse(data, as_csv=as_csv))
+
+
+def event(data):
+    from cachelane.core.config import Config
+    from cachelane.core.models import ModelTable
+    from cachelane.planner.session import Session
+    from cachelane.planner.state import Knowledge
+    from cachelane.proxy import plugin
+
+    session = Session("s", Knowledge(Config(), models := ModelTable()))
+    for line in data.splitlines():
+        try:
+            raw = json.loads(line)
+        except (ValueError, RecursionError):
+            continue
+        if isinstance(raw, dict) and (found := plugin.event_of(raw, models, 1.8e9)):
+            json.dumps(plugin.answer(session.handle(found)), allow_nan=False)
 
 
 class _Tools:
@@ -77,11 +105,28 @@ def mcp(data):
 
 
 def seeds():
+    from cachelane.formats.export import COLUMNS, render
     from cachelane.simulate.api import Api
     from tests.transcripts import Transcript
 
-    chat = _chat()
+    chat, row = _chat(), dict.fromkeys(COLUMNS, 1) | dict.fromkeys(COLUMNS[:5], "2027-01-04")
+    usage = {"cache_creation_input_tokens": 150_000, "output_tokens": 9}
+    events = [
+        {
+            "event": "start",
+            "login": "key",
+            "model": "m",
+            "ttl": "5m",
+            "window": 1,
+            "tools": {"Workflow": 9},
+            "fixed": [],
+        },
+        {"event": "reply", "role": "main", "model": "m", "usage": usage, "calls": [], "agent": None, "at": 1.8e9},
+        {"event": "wake", "at": 1.8e9 + 265, "proxied": False},
+    ]
     return {
+        "export": render([row], as_csv=True) + render([row], as_csv=False),
+        "event": "\n".join(map(json.dumps, events)).encode(),
         "request": chat.body(),
         "reply": Api(lambda: 0).answer(chat.body(), lambda: [chat.call("Read")])[2],
         "transcript": Transcript(model="m").turns(3, lines=1).turn(pause=900, lines=1).bytes(),
@@ -89,7 +134,7 @@ def seeds():
     }
 
 
-TARGETS = {"request": request, "reply": reply, "transcript": transcript, "mcp": mcp}
+TARGETS = {"request": request, "reply": reply, "transcript": transcript, "mcp": mcp, "export": export, "event": event}
 
 if __name__ == "__main__":
     import atheris

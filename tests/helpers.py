@@ -15,10 +15,10 @@ from cachelane.cli.demo_run import pass_time
 from cachelane.proxy.clock import Clock
 from cachelane.proxy.server import Server
 from cachelane.proxy.service import Service
-from cachelane.simulate.api import Api, blocks_of
+from cachelane.simulate.api import CLEARED, Api, blocks_of
 from cachelane.simulate.chat import Chat
 from cachelane.store import config as configs
-from cachelane.store import database, paths, recall, stats
+from cachelane.store import database, link, paths, recall, stats
 
 ROOT = Path(__file__).resolve().parent.parent
 OLDER = "claude-opus-4-8"  # does not check prefixes
@@ -196,6 +196,7 @@ class Rig:
 
     def __enter__(self):
         self.service = Service(configs.load_or_last_good(), {}, self.mock.clock)
+        self.service.routing.token = link.read_token()
         self.server = Server(self.service.relay)
         self.loop.run_until_complete(self.service.start())
         self.port = self.loop.run_until_complete(self.server.listen("127.0.0.1", 0))
@@ -245,6 +246,14 @@ class Rig:
         self.loop.run_until_complete(pass_time(self.service, seconds))
         self._settle()
 
+    def event(self, name, session="demo", **fields):
+        """What the plugin would be answered."""
+        event = {"event": name, "session_id": session, "at": self.mock.clock.now()} | fields
+        try:
+            return self.loop.run_until_complete(self.service.on_plugin_event(event))
+        finally:
+            self._settle()
+
     def sleep(self, seconds):
         """Time passes with no chance to ping, as when a laptop's lid is shut."""
         self.mock.clock.skip(seconds)
@@ -272,3 +281,46 @@ class Rig:
         chat.say("assistant", "Finished.")
         chat.say("user", "Next, please.")
         return self.send(chat, headers)
+
+
+def rebuilds():
+    query = "SELECT cause, cause_usd, drift_region, drift_kind FROM turns WHERE cause != ''"
+    return database.read(lambda db: [dict(row) for row in db.execute(query)])
+
+
+def write(change):
+    writer = database.Writer()
+    try:
+        return writer.write(change)
+    finally:
+        writer.close()
+
+
+def pruned(request):
+    return [use for use, content in results(request.seen).items() if content == CLEARED or "[Pruned to" in str(content)]
+
+
+def hello(**options):
+    chat = Chat(**options)
+    chat.say("user", "Hello")
+    return chat
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def read(path):
+    return json.loads(Path(path).read_bytes())
+
+
+def edit(path, change):
+    change(data := read(path))
+    Path(path).write_text(json.dumps(data, indent=2))
+
+
+def write_settings(settings, path=None):
+    path = Path(path or paths.claude("settings.json"))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(settings, indent=2))
+    return path

@@ -5,14 +5,24 @@ import sys
 import pytest
 
 from cachelane.formats.request import parse
-from cachelane.proxy.lanes import root_of
 from tests.helpers import ROOT
 
-LAYERS = "cli", "demo", "installer", "hooks", "proxy", "reports", "planner", "core"
+BELOW_THE_TOP = {"core", "formats", "store", "planner"}
+MAY_IMPORT = {
+    "core": set(),
+    "planner": {"core"},
+    "formats": {"core"},
+    "store": {"core"},
+    "simulate": BELOW_THE_TOP,
+    "proxy": BELOW_THE_TOP,
+    "hooks": BELOW_THE_TOP,
+    "reports": BELOW_THE_TOP | {"simulate"},
+    "installer": BELOW_THE_TOP | {"hooks", "proxy"},
+}
 
 
 def imports(folder):
-    for path in (ROOT / folder).glob("*.py"):
+    for path in (ROOT / folder).rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)
@@ -20,10 +30,10 @@ def imports(folder):
                 yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("layer", MAY_IMPORT)
 def test_imports_point_one_way(layer):
     used = {name.split(".")[1] for name in imports(layer) if name.startswith("cachelane.")}
-    assert used <= set(LAYERS[LAYERS.index(layer) :])
+    assert used - {layer} <= MAY_IMPORT[layer]
 
 
 def test_the_planner_does_no_io():
@@ -44,12 +54,31 @@ def test_the_planner_does_no_io():
 
 
 def test_quick_paths_import_nothing_heavy():
-    modules = "hooks.run", "hooks.post_tool", "hooks.statusline", "store.link", "cli.figures", "cli.parser"
+    modules = (
+        "hooks.run",
+        "hooks.post_tool",
+        "hooks.statusline",
+        "store.link",
+        "cli.figures",
+        "cli.parser",
+        "cli.presence",
+        "cli.tune",
+        "hooks.event",
+    )
     script = f"import sys; before = set(sys.modules); import {', '.join('cachelane.' + m for m in modules)}; "
     loaded = subprocess.check_output([sys.executable, "-c", script + "print(*set(sys.modules) - before)"], text=True)
-    assert not set(loaded.split()) & {"asyncio", "dataclasses", "httpx", "pathlib", "rich", "typing", "yaml"}
+    assert not set(loaded.split()) & {
+        "asyncio",
+        "dataclasses",
+        "httpcore",
+        "msgspec",
+        "pathlib",
+        "rich",
+        "typing",
+        "yaml",
+    }
 
 
 def test_the_keys_of_stored_conversations_never_change():
     body = b'{"model":"m","messages":[{"role":"user","content":"Hello"},{"role":"assistant","content":"Hi"}]}'
-    assert root_of(parse(body).prompt) == 8948043958338103485
+    assert parse(body).prompt.root == 8948043958338103485

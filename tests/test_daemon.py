@@ -16,8 +16,18 @@ import pytest
 from cachelane.store import config as configs
 from cachelane.store import link, paths
 from cachelane.store.link import ABSENT, FOREIGN, OURS, Daemon
-from tests.helpers import CACHELANE, ROOT, cli, free_port, post, set_config, totals, wait_until
-from tests.test_relay import hello, raw, request_bytes
+from tests.helpers import (
+    CACHELANE,
+    ROOT,
+    cli,
+    free_port,
+    hello,
+    post,
+    set_config,
+    totals,
+    wait_until,
+)
+from tests.test_relay import raw, request_bytes
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals or modes")
 
@@ -199,7 +209,7 @@ def test_it_is_still_known_after_its_folder_is_deleted(daemon, config, mock):
 
 def test_it_goes_on_relaying_after_its_package_is_removed(config, mock, tmp_path):
     package = tmp_path / "site" / "cachelane"
-    for folder in "cli", "core", "planner", "proxy", "reports":
+    for folder in "cli", "core", "formats", "planner", "proxy", "store":
         shutil.copytree(ROOT / folder, package / folder)
     (package / "__init__.py").touch()
     with subprocess.Popen([*CACHELANE, "proxy"], cwd=package.parent, stdout=subprocess.PIPE) as process:

@@ -9,8 +9,7 @@ from cachelane.hooks import statusline
 from cachelane.planner import shrinkers
 from cachelane.store import paths
 from cachelane.store.link import ABSENT, OURS, Daemon
-from tests.helpers import CACHELANE, cli, cli_json, own_files_content, post, set_config, totals, wait_until
-from tests.test_relay import hello
+from tests.helpers import CACHELANE, cli, cli_json, hello, own_files_content, post, set_config, totals, wait_until
 from tests.test_shrinking import NOISY, shrunk
 from tests.transcripts import Transcript
 

@@ -11,12 +11,11 @@ from pathlib import Path
 import pytest
 
 from cachelane.core import config as rules
-from cachelane.core.config import upstream_settings
 from cachelane.installer import document, edits, install
 from cachelane.store import config as configs
 from cachelane.store import paths
 from cachelane.store.link import OURS, Daemon
-from tests.helpers import cli, cli_json, free_port, post, set_config
+from tests.helpers import cli, cli_json, edit, free_port, post, read, set_config, snapshot
 from tests.transcripts import Transcript
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX modes, symlinks or a shell")
@@ -44,30 +43,17 @@ def files():
     return settings, state
 
 
-def read(path):
-    return json.loads(Path(path).read_bytes())
-
-
-def edit(path, change):
-    change(data := read(path))
-    Path(path).write_text(json.dumps(data, indent=2))
-
-
 def env():
     return read(install.settings_path()).get("env", {})
-
-
-def snapshot(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_install_is_idempotent_and_uninstall_restores_every_byte(files, home):
     before = [path.read_bytes() for path in files]
     untouched = snapshot(home)
-    assert "env.ANTHROPIC_BASE_URL" in cli("install", "--dry-run") and snapshot(home) == untouched
-    assert "Remote Control" in cli("install")
+    assert "env.ANTHROPIC_BASE_URL" in cli("install", "--proxy", "--dry-run") and snapshot(home) == untouched
+    assert "Remote Control" in cli("install", "--proxy")
     installed, settings = snapshot(home), read(files[0])
-    assert list(settings) == list(SETTINGS) and settings["hooks"]["SessionStart"][0] == FOREIGN_HOOK
+    assert list(settings)[: len(SETTINGS)] == list(SETTINGS) and settings["hooks"]["SessionStart"][0] == FOREIGN_HOOK
     assert (
         settings["env"].items()
         >= {
@@ -80,7 +66,7 @@ def test_install_is_idempotent_and_uninstall_restores_every_byte(files, home):
         "other",
         "cachelane",
     ]
-    assert "Already installed" in cli("install") and snapshot(home) == installed
+    assert "Already installed" in cli("install", "--proxy") and snapshot(home) == installed
     assert cli_json("doctor")["ok"]
     cli("uninstall")
     assert [path.read_bytes() for path in files] == before and not os.path.exists(install.record_path())
@@ -107,7 +93,7 @@ def test_symlinks_modes_boms_and_line_endings_are_kept(files, home):
     settings.unlink()
     settings.symlink_to(real)
     cli("install")
-    assert settings.is_symlink() and real.stat().st_mode & 0o777 == 0o640 and "ANTHROPIC_BASE_URL" in env()
+    assert settings.is_symlink() and real.stat().st_mode & 0o777 == 0o640 and "enabledPlugins" in read(settings)
     cli("uninstall")
     assert real.read_bytes() == original
 
@@ -135,55 +121,6 @@ def test_the_users_own_choices_and_later_edits_are_kept(files):
     assert read(files[0])["statusLine"] == {"command": "mine"}
 
 
-@pytest.mark.parametrize("source", ["settings", "shell"])
-def test_a_gateway_is_adopted_and_restored(files, monkeypatch, source):
-    gateway = "https://gateway.example:8443/team/anthropic"
-    if source == "shell":
-        monkeypatch.setenv("ANTHROPIC_BASE_URL", gateway + "/")
-    else:
-        edit(files[0], lambda data: data["env"].update(ANTHROPIC_BASE_URL=gateway))
-    before = env()
-    for _ in range(2):
-        cli("install")
-        assert configs.load().upstream == gateway and "ENABLE_TOOL_SEARCH" not in env()
-    cli("config", "set", "proxy.port", port := free_port())
-    assert env()["ANTHROPIC_BASE_URL"] == f"http://127.0.0.1:{port}"
-    cli("uninstall")
-    assert env() == before
-
-
-def test_a_gateway_exported_after_the_install_is_adopted_by_the_next(files):
-    cli("install")
-    cli("install", env={"ANTHROPIC_BASE_URL": "https://new.example"})
-    assert configs.load().upstream == "https://new.example" and env()["ANTHROPIC_BASE_URL"] == configs.load().base_url
-
-
-def test_a_loop_a_taken_port_and_credentials_in_the_url_are_refused(files, mock):
-    own = configs.load().base_url
-    assert "own address" in cli("config", "set", "proxy.upstream", own, status=1)
-    assert "hunter2" not in cli("install", status=1, env={"ANTHROPIC_BASE_URL": "https://me:hunter2@gateway.example"})
-    cli("install", "--dry-run", env={"ANTHROPIC_BASE_URL": own})
-    set_config({"proxy.port": mock.server_port})
-    assert "Another program" in cli("install", status=1) and read(files[0]) == SETTINGS
-
-
-@pytest.mark.parametrize("why", ["Bedrock", "Vertex", "Foundry", "managed settings", "you asked"])
-def test_hooks_only(files, why):
-    if why == "managed settings":
-        Path(paths.claude("remote-settings.json")).write_text('{"permissions": {}}')
-    output = cli("install", *["--hooks-only"] * (why == "you asked"), env={f"CLAUDE_CODE_USE_{why.upper()}": "1"})
-    assert "Hooks only" in output and why in output
-    assert env() == SETTINGS["env"] and "Stop" in read(files[0])["hooks"] and not configs.load()["features.auto_proxy"]
-
-
-def test_changing_between_the_two_kinds_of_install(files):
-    for flags, routed in ([], True), (["--hooks-only"], False), ([], True):
-        cli("install", *flags)
-        assert ("ANTHROPIC_BASE_URL" in env()) is routed is configs.load()["features.auto_proxy"]
-    cli("uninstall")
-    assert read(files[0]) == SETTINGS
-
-
 def test_moved_folders_are_followed(home, monkeypatch):
     monkeypatch.setenv("CLAUDE_CONFIG_DIR", str(home / "claude dir"))
     monkeypatch.setenv("CACHELANE_HOME", str(home / "lane"))
@@ -205,7 +142,7 @@ def test_a_kill_at_any_step_can_be_finished_or_undone(files, monkeypatch, action
     before = [read(path) for path in files]
     for survived in itertools.count():
         if action == "uninstall":
-            install.install(install.Options())
+            install.install(install.Options(proxy=True))
         with monkeypatch.context() as patch:
             allowed, replace = iter(range(survived)), os.replace
 
@@ -216,12 +153,12 @@ def test_a_kill_at_any_step_can_be_finished_or_undone(files, monkeypatch, action
 
             patch.setattr(os, "replace", dying)
             try:
-                install.install(install.Options()) if action == "install" else install.uninstall(purge=False)
+                install.install(install.Options(proxy=True)) if action == "install" else install.uninstall(purge=False)
                 break
             except Killed:
                 pass
         if env()["ANTHROPIC_BASE_URL"].startswith("http://127"):
-            assert "SessionEnd" in read(files[0])["hooks"] and configs.load().upstream == "https://gateway.example"
+            assert "SessionEnd" in read(files[0])["hooks"] and "/https/gateway.example/" in env()["ANTHROPIC_BASE_URL"]
         install.uninstall(purge=False)
         assert [read(path) for path in files] == before
     assert survived >= 2
@@ -246,7 +183,7 @@ def test_a_stale_lock_is_taken_over(files):
 
 
 def test_a_lost_record_still_frees_the_base_url(files):
-    cli("install")
+    cli("install", "--proxy")
     os.unlink(install.record_path())
     cli("uninstall")
     assert "ANTHROPIC_BASE_URL" not in env() and "cachelane.cli" not in files[0].read_text(encoding="utf-8")
@@ -303,9 +240,10 @@ def test_doctor_names_a_fix_for_each_failure(files, mock):
 
     assert failures() == {"registration": "Run `cachelane install`."}
     cli("install")
-    set_config(upstream_settings(mock.url))
+    edit(files[0], lambda data: data["env"].update(ANTHROPIC_BASE_URL=mock.url))
     assert "answered" in cli("doctor", "--probe") and "x-api-key" not in mock.last.headers
-    set_config(upstream_settings(f"http://127.0.0.1:{free_port()}") | {"features.auto_proxy": False})
+    edit(files[0], lambda data: data["env"].update(ANTHROPIC_BASE_URL=f"http://127.0.0.1:{free_port()}"))
+    set_config({"features.auto_proxy": False})
     Path(paths.own(paths.DATABASE)).write_bytes(b"junk" * 999)
     Path(paths.own(paths.MODELS)).write_text("a: [")
     found = failures("--probe")
@@ -313,25 +251,14 @@ def test_doctor_names_a_fix_for_each_failure(files, mock):
 
 
 def test_doctor_warns_of_an_old_client_tool_search_and_a_cache_that_is_never_read(files, home):
-    cli("install")
+    cli("install", "--proxy")
     edit(files[0], lambda data: data["env"].pop("ENABLE_TOOL_SEARCH"))
     recorded = Transcript().turns(6, cold=True)
     recorded.add("system", version="2.1.200")
     cli("hook", "post-turn", stdin={"session_id": "s1", "transcript_path": str(recorded.write(home / "s1.jsonl"))})
     cli("stats")
     statuses = {check["name"]: check["status"] for check in cli_json("doctor", status=1)["checks"]}
-    assert (statuses["claude code"], statuses["registration"], statuses["cache reads"]) == ("warn", "warn", "fail")
-
-
-def test_one_profiles_traffic_never_goes_to_anothers_gateway(files, home):
-    gateway, work = {"ANTHROPIC_BASE_URL": "https://gateway.example"}, {"CLAUDE_CONFIG_DIR": str(home / "work")}
-    cli("install")
-    assert "CACHELANE_HOME" in cli("install", status=1, env=gateway | work)
-    cli("install", "--hooks-only", env=gateway | work)
-    assert configs.load().upstream == "https://api.anthropic.com" and configs.load()["features.auto_proxy"]
-    cli("uninstall")
-    cli("install", env=gateway | work)
-    assert "CACHELANE_HOME" in cli("install", status=1)
+    assert (statuses["claude code"], statuses["route"], statuses["cache reads"]) == ("warn", "warn", "fail")
 
 
 @pytest.mark.parametrize("flags", [[], ["--hooks-only"]])
@@ -346,13 +273,6 @@ def test_a_proxy_in_front_is_remembered_so_that_an_upgrade_makes_no_loop(files):
     for flags in ["--keep-base-url"], []:
         cli("install", *flags, env={"ANTHROPIC_BASE_URL": "http://127.0.0.1:1"})
     assert configs.load().upstream == "https://api.anthropic.com" and "ANTHROPIC_BASE_URL" not in env()
-
-
-def test_a_gateway_outlasts_the_loss_of_cachelanes_folder(files):
-    cli("install", env={"ANTHROPIC_BASE_URL": "https://gateway.example"})
-    route = configs.load().route
-    shutil.rmtree(paths.home())
-    assert configs.load().route == route and configs.load().upstream == "https://gateway.example"
 
 
 def test_a_hook_that_fires_after_a_purge_does_nothing(home):

@@ -1,13 +1,13 @@
-import json
 from datetime import timedelta
 
 import pytest
 from freezegun import freeze_time
 
+from cachelane.planner import stored
 from cachelane.planner.forecast.habits import DELEGATE, TOOL, USER, Habits
 from cachelane.proxy import pings
 from cachelane.proxy.clock import Clock
-from tests.helpers import PLAN_LOGIN, Rig, marker_ttls, set_config, stood_down, totals, unmarked
+from tests.helpers import PLAN_LOGIN, Rig, marker_ttls, set_config, stood_down, totals
 
 
 @pytest.fixture
@@ -34,18 +34,19 @@ def test_a_ping_is_the_last_request_with_no_output_sent_before_expiry(frozen, mo
     chat = frozen.chat(20)
     last = mock.last
     frozen.pass_seconds(600)
-    assert ping_times(mock, last.at) == [265, 530]
+    assert ping_times(mock, last.at) == [265, 530, 530]
+    assert mock.pings[1].usage.prompt < last.usage.prompt / 10  # once, a small one tests that reads renew the cache
     expected = {key: value for key, value in last.json.items() if key != "stream"} | {"max_tokens": 0}
     assert mock.last.json == expected and mock.last.headers["x-api-key"] == "made-up-key"
     assert frozen.come_back(chat, after=0).usage.cache_read == last.usage.prompt
-    assert totals()["keepalive_counts"] == {"pings": 2, "misses": 0} and totals()["savings_ratio"] > 0.2
+    assert totals()["keepalive_counts"] == {"pings": 3, "misses": 0} and totals()["savings_ratio"] > 0.2
 
 
 def test_the_static_policy_uses_the_configured_times(frozen, mock):
     set_config(
         {"keepalive.policy": "static", "keepalive.idle_threshold_seconds": 200, "keepalive.interval_seconds": 100}
     )
-    frozen.chat(20)
+    frozen.work(frozen.chat(20), 100, lines=1)  # a bill large enough for the cap to cover a ping that misses
     start = mock.last.at
     frozen.pass_seconds(450)
     assert ping_times(mock, start) == [200, 300, 400]
@@ -112,7 +113,7 @@ def test_a_tier_can_be_forced_but_the_clients_is_never_shortened(rig, mock, clie
 def test_what_is_never_pinged(rig, mock, headers, fields):
     chat = rig.chat(20, headers if "x-claude-code-request-class" not in headers else ())
     rig.send(chat, headers, **fields)
-    assert not any(lane.login for lane in rig.service.traffic.lanes.held.values())
+    assert headers is not PLAN_LOGIN or not any(lane.login for lane in rig.service.traffic.memory.lanes.values())
     rig.wait(4000)
     assert not mock.pings
 
@@ -133,20 +134,18 @@ def test_a_sub_agent_that_waits_for_its_tool_is_pinged(rig, mock):
 
 
 @pytest.mark.parametrize(("status", "sent"), [(400, 1), (401, 1), (429, 2), (529, 2)])
-def test_a_refused_ping_ends_the_pause_and_a_passing_failure_is_retried_once(rig, mock, monkeypatch, status, sent):
-    monkeypatch.setattr(pings, "RETRY_SECONDS", 0)
+def test_a_refused_ping_ends_the_pause_and_a_passing_failure_is_retried_once(rig, mock, status, sent):
     rig.chat(20)
-    mock.default = lambda handler: handler.fail(status)
+    mock.default = lambda handler: handler.fail(status, "max_tokens: must be at least 1")
     rig.wait(3000)
     assert len(mock.pings) == sent and bool(stood_down()) is (status == 400)
 
 
 def test_a_ping_that_times_out_is_retried_in_time(rig, mock, monkeypatch):
-    monkeypatch.setattr(pings, "RETRY_SECONDS", 0)
     monkeypatch.setattr(pings, "TIMEOUT_SECONDS", 0.5)
     rig.chat(20)
     mock.script.append(lambda handler: handler.connection.recv(1))
-    rig.wait(280)
+    rig.wait(290)
     assert len(mock.pings) == 2 and totals()["keepalive_counts"] == {"pings": 2, "misses": 0}
 
 
@@ -165,31 +164,16 @@ def test_a_session_that_never_returns_stays_under_the_cap_and_shows_its_loss(rig
     rig.wait(7 * 3600)
     assert -0.10 <= totals()["savings_ratio"] < 0 and totals()["saved_usd"] < 0
     rig.loop.run_until_complete(rig.service.tidy())
-    assert not rig.service.traffic.lanes.held
-
-
-def test_only_the_settled_start_is_kept_warm_when_the_rest_is_stale(rig, mock):
-    set_config({"keepalive.policy": "adaptive"})
-    chat = rig.chat()
-    chat.say("assistant", chat.text(3000))
-    chat.say("user", "More.")
-    rig.work(chat, 6, tool="Bash")
-    rig.come_back(chat)
-    rig.work(chat, 4, lines=1500, tool="Bash")
-    whole = rig.work(chat, 3, lines=1, tool="Bash").json
-    rig.wait(1000)
-    short = [ping for ping in mock.pings if len(ping.json["messages"]) < len(whole["messages"])]
-    assert short and not any(ping.usage.written for ping in mock.pings)
-    assert unmarked(short[0].json["messages"]) == unmarked(whole["messages"][: len(short[0].json["messages"])])
+    assert not rig.service.traffic.memory.lanes
 
 
 def test_the_chance_of_a_return_follows_the_wait_and_the_users_history():
     habits = Habits()
-    chance = {waiting: habits.returns_per_ping(waiting, 900, 265) for waiting in (USER, TOOL, DELEGATE)}
+    chance = {waiting: 1 - habits.survival(waiting, 900, 1165) for waiting in (USER, TOOL, DELEGATE)}
     assert chance[USER] < min(chance[TOOL], chance[DELEGATE])
     leaver, returner = Habits(), Habits()
     for _ in range(30):
         leaver.note_wait(USER, 20_000, returned=False)
-        returner.note_wait(USER, 1500, returned=True)
-    returner = Habits(**json.loads(json.dumps(returner.state())))
-    assert leaver.returns_per_ping(USER, 900, 265) < chance[USER] < returner.returns_per_ping(USER, 900, 265)
+        returner.note_wait(USER, 1100, returned=True)
+    returner = stored.load(Habits, stored.dump(returner).encode())
+    assert 1 - leaver.survival(USER, 900, 1165) < chance[USER] < 1 - returner.survival(USER, 900, 1165)

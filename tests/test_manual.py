@@ -15,9 +15,8 @@ from cachelane.core.config import SETTINGS
 from cachelane.store import paths
 from cachelane.store.models import load_models
 from tests.claude_code import STARTING_ENV
-from tests.helpers import ROOT, cli, free_port, post, set_config
+from tests.helpers import ROOT, cli, free_port, hello, post, set_config
 from tests.test_audit import slow_day
-from tests.test_relay import hello
 
 PAGES = {path.name: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 SHORTER = {"ab-test": ["--length", "0.05s"], "tests.fuzz": ["-runs=100"]}
@@ -81,4 +80,6 @@ def test_links_lead_somewhere():
 def test_the_model_example_loads():
     paths.make_home()
     Path(paths.own(paths.MODELS)).write_text(re.search(r"```yaml\n(.*?)```", PAGES["configuration.md"], re.DOTALL)[1])
-    assert load_models()["team-deployment"].rates.read == 0.05
+    assert load_models()["team-deployment"].prices.read == pytest.approx(
+        0.05 * load_models()["team-deployment"].prices.input
+    )

@@ -1,11 +1,10 @@
 import json
+from collections import Counter
 
 import pytest
 
-from cachelane.reports import page
 from cachelane.simulate.chat import Chat
-from cachelane.store import database, stats
-from tests.helpers import marker_ttls, set_config, totals, unmarked
+from tests.helpers import marker_ttls, rebuilds, set_config, totals, unmarked
 
 SHORT, LONG = {"type": "ephemeral"}, {"type": "ephemeral", "ttl": "1h"}
 
@@ -94,7 +93,7 @@ def test_threads_of_one_session_keep_their_own_state(rig, mock):
     chats = [rig.chat(1, headers, seed=seed) for seed, headers in enumerate(agents)]
     for chat, headers in [*zip(chats, agents, strict=True)] * 3:
         assert rig.work(chat, 1, headers=headers).usage.cache_read > 10_000
-    assert not database.read(lambda db: page.recorded(db, stats.Scope()))["causes"]
+    assert not rebuilds()
 
 
 def change_system(template):
@@ -142,8 +141,8 @@ def test_drift_is_named_counted_and_priced(rig, change, before, after, region, k
     rig.work(chat, 2)
     change(chat, after)
     rig.work(chat, 2)
-    [drift] = database.read(lambda db: page.recorded(db, stats.Scope()))["drift"]
-    assert (drift["drift_region"], drift["drift_kind"], drift["count"]) == (region, kind, 1) and drift["usd"] > 0.01
+    [drift] = [row for row in rebuilds() if row["drift_kind"]]
+    assert (drift["drift_region"], drift["drift_kind"]) == (region, kind) and drift["cause_usd"] > 0.01
     assert totals()["events"]["cache_drift"] == 1
 
 
@@ -159,8 +158,6 @@ def test_misses_are_put_down_to_their_cause_and_a_slow_session_gets_advice(rig):
     rig.come_back(chat, after=1)
     chat.messages[:] = [{"role": "user", "content": [{"type": "text", "text": "A summary."}]}]
     rig.send(chat)
-    causes = {
-        row["cause"]: row["count"] for row in database.read(lambda db: page.recorded(db, stats.Scope()))["causes"]
-    }
+    causes = Counter(row["cause"] for row in rebuilds())
     assert causes == {"idle expiry": 3, "edited history": 1, "model switch": 1, "compaction": 1}
     assert totals()["events"] == {"cache_injected": 0, "cache_drift": 0, "ttl_advice": 1}

@@ -9,8 +9,7 @@ from mcp import Client, StdioServerParameters
 
 from cachelane.core import EXPAND_TOOL
 from cachelane.store import paths
-from tests.helpers import cli, post, set_config
-from tests.test_relay import hello
+from tests.helpers import cli, hello, post, set_config
 from tests.transcripts import Transcript
 
 PIXEL = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "iVBORw0KGgo="}}

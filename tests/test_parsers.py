@@ -56,7 +56,7 @@ def test_a_stream_split_at_every_byte_reads_the_same(encoding, newline):
     stream = fuzz.seeds()["reply"].replace(b"\n", newline)
     stream = gzip.compress(stream) if encoding else stream
     whole = fuzz.read_reply([stream], encoding=encoding)
-    assert whole["whole"] and whole["usage"].output > 0 and list(whole["calls"].values()) == ["Read"]
+    assert whole["whole"] and whole["billed"].usage.output > 0 and list(whole["calls"].values()) == ["Read"]
     for cut in range(len(stream)):
         assert fuzz.read_reply([stream[:cut], stream[cut:]], encoding=encoding) == whole
     assert fuzz.read_reply([bytes([byte]) for byte in stream], encoding=encoding) == whole

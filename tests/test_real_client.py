@@ -13,13 +13,14 @@ from cachelane.simulate.chat import Chat
 from cachelane.store import config as configs
 from cachelane.store import paths
 from cachelane.store.link import ABSENT, OURS, Daemon
-from tests.claude_code import KEY, ClaudeCode, isolated, thinking, tool
+from tests.claude_code import KEY, isolated, thinking, tool
 from tests.helpers import (
     DONE,
     OLDER,
     Mock,
     cli,
     cli_json,
+    edit,
     free_port,
     own_files_content,
     results,
@@ -28,12 +29,7 @@ from tests.helpers import (
     unmarked,
     wait_until,
 )
-
-
-@pytest.fixture
-def claude(home, mock):
-    set_config({"proxy.port": free_port()})
-    return ClaudeCode(home, mock)
+from tests.test_upstream import demanding_mock, secure_mock, trust, tunnel
 
 
 def daemon_link():
@@ -51,8 +47,7 @@ def restart_with_a_cold_cache(mock):
     wait_until(lambda: link.ask()[0] == ABSENT)
     mock.clock.skip(7200)
     with closing(sqlite3.connect(paths.own(paths.DATABASE), timeout=10)) as db, db:
-        for cache in "$.cache", "$.unaided_cache":
-            db.execute("UPDATE conversations SET state = json_set(state, ?, json('[[], [], 0]'))", (cache,))
+        db.execute("UPDATE conversations SET state = json_set(state, '$.cache', json('[[], [], 0]'))")
 
 
 @isolated
@@ -165,7 +160,8 @@ def test_noisy_output_arrives_shrunk_and_stays_so_after_a_purge(claude, mock):
 
 @isolated
 def test_no_key_goes_to_another_program_on_the_port(claude, mock):
-    cli("install")
+    cli("install", "--proxy")
+    edit(claude.settings, lambda data: data.pop("enabledPlugins"))  # as where mods cannot load
     settings = json.loads(claude.settings.read_text())
     settings["env"]["ANTHROPIC_BASE_URL"] = mock.url
     claude.settings.write_text(json.dumps(settings))
@@ -200,13 +196,36 @@ def test_the_sdk_gets_cache_reads_without_markers(daemon, config):
 
 
 @isolated
-def test_an_outbound_proxy_never_gets_the_request_meant_for_us(claude):
-    with Mock() as company:
-        claude.env |= {"HTTPS_PROXY": company.url, "NO_PROXY": "example.org"}
+def test_an_outbound_proxy_carries_our_requests_and_never_gets_one_in_clear_text(claude, home, monkeypatch):
+    with Mock() as company, secure_mock(trust(monkeypatch, home, "NODE_EXTRA_CA_CERTS")) as gateway:
+        company.default = tunnel
+        variables = {
+            "HTTPS_PROXY": company.url,
+            "NO_PROXY": "example.org",
+            "NODE_EXTRA_CA_CERTS": str(home / "NODE_EXTRA_CA_CERTS"),
+        }
+        claude.env |= variables
+        edit(claude.settings, lambda data: data["env"].update(ANTHROPIC_BASE_URL=gateway.url))
         cli("install")
-        assert "outbound proxy" in json.dumps(claude.run("Before"))
-        cli("install", env={name: claude.env[name] for name in ("HTTPS_PROXY", "NO_PROXY")})
-        daemon_link().ask("stop")
-        assert claude.run("After")["result"] == "done" and cli_json("stats")["proxied_requests"] == 1
-    assert not [request for request in company.requests if KEY in str(request.headers)]
-    assert json.loads(claude.settings.read_text())["env"]["NO_PROXY"] == "example.org,127.0.0.1"
+        assert claude.run("Hello")["result"] == "done" and cli_json("stats")["proxied_requests"] == 1
+    assert {(request.method, request.path) for request in company.requests} == {("CONNECT", gateway.url[8:])}
+
+
+@isolated
+def test_a_gateway_that_needs_a_client_certificate(claude, home):
+    gateway, variables = demanding_mock(home)
+    with gateway:
+        edit(claude.settings, lambda data: data["env"].update(variables, ANTHROPIC_BASE_URL=gateway.url))
+        cli("install")
+        assert claude.run("Hello")["result"] == "done" and cli_json("stats")["proxied_requests"] == 1
+
+
+@isolated
+def test_no_prompt_is_stranded(claude, home, mock):
+    cli("install")
+    for flag in "--bare", "--safe-mode":
+        assert claude.run("Hello", flag)["result"] == "done" and daemon_link().ask()[0] == ABSENT
+    with Mock() as stranger:  # a second home's daemon is just such a stranger
+        set_config({"proxy.port": stranger.server_port})
+        assert claude.run("Hello")["result"] == "done" and cli_json("stats")["proxied_requests"] == 1
+    assert not [request for request in stranger.requests if KEY in str(request.headers)]

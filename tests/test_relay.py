@@ -8,17 +8,22 @@ import brotli
 import pytest
 import zstandard
 
-from cachelane.planner.planning import Planner
+from cachelane.planner.hands.proxy import ProxyHand
 from cachelane.simulate.chat import Chat
-from tests.helpers import DONE, OLDER, marker_ttls, own_files_content, post, set_config, stood_down, totals, wait_until
+from tests.helpers import (
+    DONE,
+    OLDER,
+    hello,
+    marker_ttls,
+    own_files_content,
+    post,
+    set_config,
+    stood_down,
+    totals,
+    wait_until,
+)
 
 CODECS = {"gzip": gzip.compress, "deflate": zlib.compress, "br": brotli.compress, "zstd": zstandard.compress}
-
-
-def hello(**options):
-    chat = Chat(**options)
-    chat.say("user", "Hello")
-    return chat
 
 
 def raw(port, data, until=b""):
@@ -245,7 +250,7 @@ def test_a_thread_request_passes_untouched(rig, mock):
 
 
 def test_a_fault_in_the_planner_forwards_the_original(rig, mock, monkeypatch):
-    monkeypatch.setattr(Planner, "plan", lambda *arguments, **options: 1 / 0)
+    monkeypatch.setattr(ProxyHand, "requested", lambda *arguments, **options: 1 / 0)
     chat = hello()
     assert rig.send(chat).raw == chat.body()
     assert (totals()["turns"], totals()["fallbacks"]) == (1, 1)

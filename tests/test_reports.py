@@ -12,9 +12,8 @@ import pytest
 from cachelane.core.turn import Turn
 from cachelane.reports import experiment
 from cachelane.store import database, ledger, paths
-from tests.helpers import CACHELANE, PLAN_LOGIN, cli, cli_json, post
+from tests.helpers import CACHELANE, PLAN_LOGIN, cli, cli_json, hello, post
 from tests.test_audit import slow_day
-from tests.test_relay import hello
 
 HOSTILE = "</td><script>document.title='run'</script><img src=x>[red]\x1b[2J"
 
@@ -38,8 +37,8 @@ def test_names_stay_text_in_the_terminal_and_the_page(recorded, home):
         assert "[red]\\x1b[2J" in output and "\x1b" not in output
     assert "idle expiry" in cli("report", "--no-open", "--out", home / "r.html")
     page = (home / "r.html").read_text(encoding="utf-8")
-    assert "&lt;script&gt;" in page and not re.search(r"<script|<img|https?://", page)
-    assert all(f'<rect class="{kind}"' in page for kind in ("read", "write", "ping", "saved")) and "<circle" in page
+    assert "script&gt;&lt;img" in page and not re.search(r"<script|<img|https?://", page)
+    assert all(f'<rect class="{kind}"' in page for kind in ("read", "write", "ping", "saved")) and "<line" in page
 
 
 def test_the_page_renders_in_a_browser_with_and_without_data(recorded, home):
@@ -49,7 +48,7 @@ def test_the_page_renders_in_a_browser_with_and_without_data(recorded, home):
     cli("report", "--no-open", "--out", home / "full.html")
     cli("report", "--no-open", "--out", home / "empty.html", "--since", "2999-01-01")
     cli("audit", slow_day(project=HOSTILE).write(home / "t.jsonl"), "--html", home / "audit.html")
-    for name, text in ("full", "Turn by turn"), ("empty", "Nothing is recorded yet"), ("audit", "Would save"):
+    for name, text in ("full", "Request by request"), ("empty", "Nothing is recorded yet"), ("audit", "Would save"):
         flags = [
             "--headless",
             "--no-sandbox",

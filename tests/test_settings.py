@@ -6,7 +6,8 @@ import pytest
 
 from cachelane.core import VERSION, CacheLaneError
 from cachelane.core.config import Config, upstream_settings
-from cachelane.core.usage import Usage, read_usage
+from cachelane.core.turn import Turn
+from cachelane.core.usage import Usage, read_billed
 from cachelane.planner import globs
 from cachelane.store import paths
 from cachelane.store.models import load_models
@@ -113,7 +114,7 @@ def test_a_broken_override_is_named_and_stops_no_request(rig, text):
     [
         ("claude-opus-5", Usage(cache_write_5m=10**6, cache_write_1h=10**6), 2e9, 16.25),
         ("claude-opus-5-5[1m]", Usage(input=10**6, fast=True, us_only=True), 2e9, 8.8),
-        ("us.anthropic.claude-haiku-4-5-20251001-v1:0", Usage(output=10**6), 2e9, 5),
+        ("us.anthropic.claude-haiku-4-5-20251001-v1:0", Usage(output=10**6), 2e9, 5.5),
         ("claude-haiku-5-5", Usage(cache_read=100_000, output=10**6), 2e9, 0.501),
         ("claude-haiku-5-5", Usage(cache_read=200_000, output=10**6), 2e9, 2.51),
         ("claude-sonnet-5-5", Usage(cache_read=10**6), 1.79e9, 0.2),
@@ -122,7 +123,7 @@ def test_a_broken_override_is_named_and_stops_no_request(rig, text):
     ],
 )
 def test_prices(model, usage, at, dollars):
-    assert load_models()[model].dollars(usage, at) == pytest.approx(dollars)
+    assert Turn(at, "s").priced(load_models()[model], usage).paid_usd == pytest.approx(dollars)
 
 
 def test_usage_includes_compaction_and_ignores_what_is_not_a_count():
@@ -137,7 +138,7 @@ def test_usage_includes_compaction_and_ignores_what_is_not_a_count():
         "cache_creation_input_tokens": 5,
         "iterations": iterations,
     }
-    assert read_usage(raw) == Usage(101, 0, 5, 0, 9)
+    assert read_billed(raw) == (Usage(1, 0, 5), 1, (("", Usage(100, output=9)),))
 
 
 def test_telemetry_needs_both_settings_and_sends_exactly_what_config_shows(rig):

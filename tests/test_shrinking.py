@@ -2,7 +2,7 @@ import json
 import re
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cachelane.core import EXPAND_TOOL
@@ -14,7 +14,7 @@ from cachelane.simulate.chat import Chat
 from tests.helpers import OLDER, cli, cli_json, own_files_content, results, set_config, totals
 
 NOISY = "\n".join(f"\x1b[32mPASSED\x1b[0m secret_test_{number}" for number in range(60))
-PROGRESS = "".join(f"Downloading {number}% [{'#' * (number // 5):20}]\r" for number in range(101)) + "\nDone"
+PROGRESS = "".join(f"\r\x1b[KDownloading {number}% [{'#' * (number // 5):20}]" for number in range(101)) + "\nDone"
 INDENTED = json.dumps([{"id": number, "name": "a  b\n"} for number in range(30)], indent=4)
 FILE = Chat(seed=5).text(120)
 
@@ -33,7 +33,7 @@ def numbered(text, first=1):
 
 def test_each_shrinker():
     assert without_note(shrunk(NOISY)) == re.sub(r"\x1b\[\d+m", "", NOISY)
-    assert without_note(shrunk(PROGRESS)) == f"Downloading 100% [{'#' * 20}]\r\nDone"
+    assert without_note(shrunk(PROGRESS)) == f"Downloading 100% [{'#' * 20}]\nDone"
     assert (
         without_note(shrunk("start\n" + "warning: slow\n" * 50 + "end"))
         == "start\nwarning: slow\n[cachelane: the line above, 49 more times]\nend"
@@ -217,3 +217,49 @@ def test_what_the_hook_removed_counts_once_across_a_model_switch(rig):
     once, chat.model = totals()["shrunk_tokens"], "claude-sonnet-5-6"
     rig.work(chat, 1)
     assert totals()["shrunk_tokens"] == once > 100
+
+
+@pytest.mark.parametrize("command", ["iconv -f latin1 a.csv", "unzip -p a.zip", "curl example.test/a.csv"])
+def test_rows_that_end_in_a_carriage_return_all_survive(command):
+    rows = "date,amount\r" + "".join(f"1/{day}/2027,185.50\r" for day in range(1, 31))
+    assert shrunk(rows, command) == rows
+
+
+def visible(text):
+    """What a reader can know: the lines without colour codes or erased text, with each repeat written out."""
+    lines = []
+    for line in without_note(text).split("\n"):
+        if repeats := re.fullmatch(r"\[cachelane: the line above, (\d+) more times\]", line):
+            lines += lines[-1:] * int(repeats[1])
+        else:
+            lines.append(re.sub(r"\x1b\[\d+m", "", line).rpartition("\r\x1b[K")[2])
+    return lines
+
+
+PIECES = [
+    "\r",
+    "\n",
+    "\r\n",
+    "\x1b[31m",
+    "\x1b[0m",
+    "\r\x1b[K",
+    "\b",
+    "50%",
+    "1/5/2027,185.50",
+    " ",
+    "é" * 30,
+    "[==>  ]",
+]
+
+
+@settings(max_examples=500)
+@given(st.lists(st.tuples(st.lists(st.sampled_from(PIECES), max_size=6), st.integers(1, 30)), max_size=8))
+def test_the_visible_content_of_any_output_survives(runs):
+    text = "".join("".join(pieces) * times for pieces, times in runs)
+    assert visible(shrunk(text)) == visible(text)
+
+
+@given(st.lists(st.dictionaries(st.text(), st.text() | st.integers()), min_size=5), st.sampled_from([2, 8, "\t"]))
+def test_any_json_survives(value, indent):
+    text = shrunk(json.dumps(value, indent=indent, ensure_ascii=False), "curl x", ["json_whitespace"])
+    assert json.loads(without_note(text)) == value

@@ -9,7 +9,7 @@ import pytest
 
 from cachelane.core.turn import Turn
 from cachelane.core.usage import Usage
-from cachelane.proxy import lanes
+from cachelane.proxy import memory
 from cachelane.store import config as configs
 from cachelane.store import database, ledger, paths, recall, stats
 from tests.helpers import OLDER, clearing, cli, cli_json, set_config, totals
@@ -95,7 +95,7 @@ def test_a_newer_releases_database_is_left_alone(path, rig):
     run_sql(path, "PRAGMA user_version = 99")
     rig.work(chat, 2)
     assert "newer CacheLane" in cli("stats", status=1) and not set_aside(path)
-    run_sql(path, "PRAGMA user_version = 1")
+    run_sql(path, "PRAGMA user_version = 2")
     assert totals()["turns"] == 1
 
 
@@ -149,8 +149,8 @@ def test_retention_drops_rows_and_keeps_the_totals(monkeypatch):
     now = time.time()
     writer, before = add_turns([now - 100 * DAY, *[now] * 9]), totals()
     for key, age in (1, 36), (2, 38), (3, 400):
-        writer.write(lambda db, key=key: recall.change_frozen(db, key, [], [("shrink", "t", "", [], [])]))
-        writer.write(lambda db, key=key, age=age: recall.save_state(db, key, 0, {}, now - age * DAY))
+        writer.write(lambda db, key=key: recall.change_frozen(db, key, [], [("shrink", "t", "", [])]))
+        writer.write(lambda db, key=key, age=age: recall.save_state(db, key, 0, "{}", now - age * DAY))
     monkeypatch.setattr(ledger, "MOST_TURNS", 5)
     for transcript_days, conversations in (365, [1, 2]), (30, [1]):
         writer.write(lambda db, days=transcript_days: ledger.trim(db, now, days))
@@ -164,9 +164,9 @@ def test_retention_drops_rows_and_keeps_the_totals(monkeypatch):
 def test_memory_is_capped_and_an_evicted_conversation_comes_back_unchanged(path, rig, monkeypatch):
     chat = rig.chat(8, model=OLDER)
     cold = rig.come_back(chat)
-    monkeypatch.setattr(lanes, "MOST_BODY_BYTES", 100_000)
+    monkeypatch.setattr(memory, "MOST_BODY_BYTES", 100_000)
     for number in range(6):
         rig.chat(1, session=f"other{number}", model="claude-sonnet-5-6")
-    held = rig.service.traffic.lanes.held
-    assert sum(lane.body_bytes for lane in held.values()) <= 100_000 and ("demo", "", 0) not in held
+    held = rig.service.traffic.memory.lanes
+    assert sum(lane.body_bytes for lane in held.values()) <= 100_000 and ("demo", "") not in held
     assert rig.work(chat, 1).usage.cache_read == cold.usage.prompt

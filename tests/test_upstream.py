@@ -2,25 +2,19 @@ import os
 import socket
 import ssl
 import subprocess
+import sys
 import threading
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import trustme
 
 from cachelane.core.config import upstream_settings
-from cachelane.proxy import upstream
 from cachelane.store import config as configs
 from cachelane.store import paths
 from tests.helpers import CACHELANE, Mock, cli, free_port, post, set_config
-
-
-@pytest.fixture(autouse=True)
-def fresh_trust():
-    upstream._trust.cache_clear()
-    yield
-    upstream._trust.cache_clear()
 
 
 def secure_mock(authority):
@@ -54,10 +48,12 @@ def tunnel(handler):
             while data := source.recv(65536):
                 sink.sendall(data)
 
+    if not handler.path.startswith("127.0.0.1:"):
+        return handler.fail(403)
     with socket.create_connection(("127.0.0.1", int(handler.path.split(":")[1]))) as far:
         handler.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
         threading.Thread(target=pump, args=(far, handler.connection), daemon=True).start()
-        pump(handler.connection, far)
+        return pump(handler.connection, far)
 
 
 @pytest.mark.parametrize(("no_proxy", "tunnels"), [("", 1), ("example.org, 127.0.0.1", 0)])
@@ -125,3 +121,63 @@ def test_a_socks_proxy_is_named_as_the_cause(rig, monkeypatch):
     monkeypatch.setenv("HTTPS_PROXY", "socks5://127.0.0.1:9")
     set_config(upstream_settings("https://gateway.example"))
     assert b"HTTPS_PROXY must name an HTTP proxy" in rig.post(None, method="GET", path="/").body
+
+
+@pytest.mark.parametrize(
+    ("variables", "tunnels"),
+    [
+        ({"HTTP_PROXY": "{}"}, 1),
+        ({"ALL_PROXY": "{}"}, 1),
+        ({"HTTPS_PROXY": "{}", "NO_PROXY": "example.org 127.0.0.1"}, 0),
+        ({"HTTPS_PROXY": "{}", "NO_PROXY": "127.0.0.0/8"}, 0),
+        ({"HTTPS_PROXY": "{}", "NO_PROXY": "127.0.0.1:1"}, 1),
+    ],
+)
+def test_each_form_of_outbound_proxy_is_taken_by_the_relay_and_by_doctor(rig, monkeypatch, home, variables, tunnels):
+    with Mock() as proxy, secure_mock(trust(monkeypatch, home, "NODE_EXTRA_CA_CERTS")) as server:
+        proxy.default = tunnel
+        for name in "HTTPS_PROXY", "NO_PROXY":
+            monkeypatch.delenv(name)
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value.format(proxy.url))
+        assert status_through(rig, server.url) == 200 and len(proxy.requests) == tunnels
+        assert "answered" in cli("doctor", "--probe", status=1) and len(proxy.requests) == 2 * tunnels
+
+
+def demanding_mock(home):
+    """A gateway that needs a client certificate, and the variables that reach it."""
+    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.configure_trust(context)
+    context.verify_mode, own = ssl.CERT_REQUIRED, authority.issue_cert("client.example")
+    files = {
+        "NODE_EXTRA_CA_CERTS": authority.cert_pem,
+        "CLAUDE_CODE_CLIENT_CERT": own.cert_chain_pems[0],
+        "CLAUDE_CODE_CLIENT_KEY": own.private_key_pem,
+    }
+    for name, content in files.items():
+        content.write_to_path(home / name)
+    return Mock(context), {name: str(home / name) for name in files}
+
+
+def test_a_client_certificate_is_presented(rig, monkeypatch, home):
+    gateway, variables = demanding_mock(home)
+    with gateway:
+        for name, value in variables.items():
+            assert status_through(rig, gateway.url) == 502
+            monkeypatch.setenv(name, value)
+        assert status_through(rig, gateway.url) == 200
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there can a test move the system's store")
+@pytest.mark.parametrize(("stores", "status"), [("", 200), ("bundled", 502)])
+def test_the_systems_store_is_trusted(rig, monkeypatch, home, stores, status):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(home / "system.pem")
+    monkeypatch.setattr(
+        ssl.SSLContext, "set_default_verify_paths", lambda self: self.load_verify_locations(home / "system.pem")
+    )
+    monkeypatch.setattr(ssl, "get_default_verify_paths", lambda: SimpleNamespace(cafile="system.pem", capath=None))
+    monkeypatch.setenv("CLAUDE_CODE_CERT_STORE", stores)
+    with secure_mock(authority) as server:
+        assert status_through(rig, server.url) == status

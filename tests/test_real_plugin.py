@@ -1,0 +1,199 @@
+"""The mod, inside the real Claude Code."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from cachelane.core import EXPAND_TOOL, EXPAND_TOOLS
+from cachelane.installer import plugin
+from cachelane.store import paths
+from tests.claude_code import Screen, binary, isolated, tool
+from tests.helpers import (
+    DONE,
+    ROOT,
+    Handler,
+    cli,
+    cli_json,
+    read,
+    results,
+    set_config,
+    wait_until,
+    write_settings,
+)
+
+SUMMARY = b"CRITICAL: Respond with TEXT ONLY"
+VERTEX = {
+    "CLAUDE_CODE_USE_VERTEX": "1",
+    "CLAUDE_CODE_SKIP_VERTEX_AUTH": "1",
+    "CLOUD_ML_REGION": "global",
+    "ANTHROPIC_VERTEX_PROJECT_ID": "p",
+    "METADATA_SERVER_DETECTION": "none",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
+
+
+def as_vertex(handler):
+    if ":streamRawPredict" in handler.path:
+        model = handler.path.rpartition("/")[2].partition(":")[0]
+        handler.path, handler.raw = "/v1/messages", json.dumps(json.loads(handler.raw) | {"model": model}).encode()
+    Handler.as_the_api(handler)
+
+
+def a_long_days_work(claude, mock, home):
+    """Installs with short waits, and makes the conversation look 90,000 tokens larger until it is summarised."""
+    bill = mock.api.bill
+
+    def larger(raw):
+        usage, applied = bill(raw)
+        if b'"tools":[' in raw.replace(b" ", b"") and b"This session is being continued" not in raw:
+            first = not any(earlier.input for earlier in mock.api.bills)
+            usage = mock.api.bills[-1] = usage._replace(cache_read=usage.cache_read + 90_000, input=usage.input + first)
+        return usage, applied
+
+    mock.api.bill = larger
+    set_config({"features.plugin_uses_proxy": False})
+    cli("install")
+    command = json.dumps([sys.executable, str(ROOT / "tests" / "hasty_hook.py"), str(home)])
+    Path(paths.claude(*paths.PLUGIN, "hooks", "command.js")).write_text(
+        f"export const COMMAND = {command}\nexport const EVENT = ['hook', 'event']\n"
+    )
+    earlier = {
+        "event": "reply",
+        "role": "subagent",
+        "model": "claude-opus-5-6",
+        "usage": {"output_tokens": 400_000},
+        "calls": [],
+    }
+
+    def spend(handler):  # the cap allows pings and a summary only in proportion to the bill
+        cli("hook", "event", stdin=earlier | {"session_id": events(home)[0][0]["session_id"]})
+        return [tool("Bash", command="echo the code is QUARTZ-$((7000+71))")]
+
+    claude.main += [spend, DONE]
+    (home / "hurry").touch()
+
+
+def events(home):
+    return [json.loads(line) for line in (home / "events.jsonl").read_text().splitlines()]
+
+
+def orders(home):
+    return [answer["do"] for _, answer in events(home) if "do" in answer]
+
+
+@pytest.mark.parametrize("provider", ["anthropic", "vertex"])
+@isolated
+def test_a_pause_brings_a_ping_then_a_compaction_and_nothing_is_lost(claude, mock, home, provider):
+    if provider == "vertex":
+        mock.default = as_vertex
+        del claude.env["ANTHROPIC_API_KEY"]
+        write_settings(read(claude.settings) | {"env": VERTEX | {"ANTHROPIC_VERTEX_BASE_URL": mock.url + "/v1"}})
+    a_long_days_work(claude, mock, home)
+    with Screen(claude.env) as screen:
+        screen.type("Fetch the code")
+        screen.wait_for("compaction.at_pauses false")
+        *pings, last = orders(home)
+        assert set(pings) == {"ping"} and last == "compact"
+        [summary] = [request for request in mock.requests if SUMMARY in request.raw]
+        assert (
+            b"cachelane_expand with `search`" in summary.raw and summary.usage.cache_read > 0.9 * summary.usage.prompt
+        )
+        (home / "hurry").unlink()
+        claude.main += [[search := tool(EXPAND_TOOL, search="code quartz")], [{"type": "text", "text": "Found again."}]]
+        screen.type("What was the code?")
+        screen.wait_for("Found again.")
+        assert "QUARTZ-7071" in str(results(mock.last.json)[search["id"]]) and b"is being continued" in mock.last.raw
+        sent = len(mock.requests)
+        screen.type("/cachelane")
+        screen.wait_for("Last 7 days")
+        assert len(mock.requests) == sent
+    figures = cli_json("stats", "--scope", "all")
+    assert (figures["compactions"], figures["keepalive_counts"]["pings"], figures["turns"]) == (1, len(pings), 5)
+
+
+@isolated
+def test_a_draft_holds_the_compaction_off(claude, mock, home):
+    a_long_days_work(claude, mock, home)
+    with Screen(claude.env) as screen:
+        claude.main[-1] = lambda _: screen.type("half a thought", enter=False) or DONE
+        screen.type("Fetch the code")
+        screen.wait_for(
+            lambda: (
+                (home / "events.jsonl").exists()
+                and any(e["event"] == "wake" and "do" not in a for e, a in events(home))
+            )
+        )
+        assert set(orders(home)) == {"ping"} and not [request for request in mock.requests if SUMMARY in request.raw]
+        screen.type(", finished")
+        screen.wait_for(lambda: b"half a thought, finished" in mock.last.raw)
+
+
+@isolated
+def test_the_first_request_is_a_quarter_smaller_and_a_deferred_tool_still_runs(claude, mock):
+    claude.env["ENABLE_TOOL_SEARCH"] = "true"  # as it is without a base URL
+
+    def loaded(request):
+        body = request.json
+        return len(json.dumps(body | {"tools": [one for one in body["tools"] if not one.get("defer_loading")]}))
+
+    claude.run("Hello")
+    plain = loaded(mock.last)
+    cli("install")
+    claude.main += [[tool("ToolSearch", query="select:ListAgents")], [listing := tool("ListAgents")], DONE]
+    sent = len(mock.requests)
+    claude.run("Hello")
+    assert loaded(next(request for request in mock.requests[sent:] if request.raw)) <= 0.75 * plain
+    [result] = [
+        b
+        for m in mock.last.json["messages"]
+        for b in m["content"]
+        if isinstance(b, dict) and b.get("tool_use_id") == listing["id"]
+    ]
+    assert not result.get("is_error"), result
+
+
+@isolated
+def test_without_python_the_client_is_as_if_we_were_not_installed(claude):
+    cli("install")
+    Path(paths.claude(*paths.PLUGIN, "hooks", "command.js")).write_text(
+        "export const COMMAND = ['/gone']\nexport const EVENT = []\n"
+    )
+    assert claude.run("Hello")["result"] == "done" and cli_json("stats")["proxied_requests"] == 0
+
+
+@isolated
+def test_the_plugin_and_the_marketplace_are_valid(claude):
+    cli("install")
+    for folder in ROOT, plugin.PACKAGED, paths.claude(*paths.PLUGIN):
+        done = subprocess.run([binary(), "plugin", "validate", folder], env=claude.env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("way", ["marketplace", "managed settings"])
+@isolated
+def test_a_rollout_needs_no_install(claude, mock, way, tmp_path):
+    claude.env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), claude.env["PATH"]])
+    source = tmp_path / "marketplace"
+    for part in ".claude-plugin", "hooks/plugin":
+        shutil.copytree(ROOT / part, source / part)
+    under = ()
+    if way == "marketplace":
+        for words in ["marketplace", "add", source], ["install", "cachelane@cachelane"]:
+            subprocess.run([binary(), "plugin", *words], env=claude.env, check=True, capture_output=True)
+    elif not os.environ.get("CACHELANE_TEST_ISOLATED"):
+        pytest.skip("needs a namespace, to give the client an /etc of its own")
+    else:
+        managed = {
+            "extraKnownMarketplaces": {"cachelane": {"source": {"source": "directory", "path": str(source)}}},
+            "enabledPlugins": {"cachelane@cachelane": True},
+        }
+        write_settings(managed, tmp_path / "etc" / "claude-code" / "managed-settings.json")
+        under = "unshare", "-m", "sh", "-c", 'mount --bind "$0" /etc && exec "$@"', tmp_path / "etc"
+    assert claude.run("Hello", under=under)["result"] == "done"
+    assert EXPAND_TOOLS[1] in [one["name"] for one in mock.last.json["tools"]]
+    wait_until(lambda: cli_json("stats")["proxied_requests"] == 1)
