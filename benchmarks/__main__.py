@@ -13,6 +13,10 @@ BENCHMARKS = {
     "hooks": commands.hooks,
     "queries": commands.queries,
     "audit": commands.audit,
+    "limits": commands.limits,
+    "tune": commands.tune,
+    "rollup": commands.rollup,
+    "expand": commands.expand,
     "shrinkers": shrinkers.on_command_output,
 }
 

@@ -2,19 +2,24 @@
 
 import json
 import os
+import random
 import shutil
 import subprocess
 import sys
 import time
+from datetime import date, timedelta
 from pathlib import Path
 from statistics import median
 
+from cachelane.core.models import DEFAULT_MODEL
 from cachelane.core.turn import Turn
 from cachelane.core.usage import Usage
+from cachelane.formats import export
 from cachelane.store import config as configs
-from cachelane.store import database, ledger, paths
+from cachelane.store import database, ledger, meter, paths
 from cachelane.store.link import Daemon
-from tests.helpers import CACHELANE, cli, free_port, set_config
+from cachelane.store.models import load_models
+from tests.helpers import CACHELANE, cli, free_port, set_config, write
 from tests.test_shrinking import NOISY
 from tests.transcripts import Transcript
 
@@ -66,6 +71,9 @@ def hooks():
     try:
         events = "session-start", "pre-turn", "post-turn", "post-tool", "session-end"
         figures = {event: times_python(["hook", event], payload) for event in events}
+        for event in "start", "prompt", "reply":
+            told = {"event": event, "session_id": "s", "cwd": os.getcwd(), "settings": {}, "model": DEFAULT_MODEL}
+            figures[f"event {event}"] = times_python(["hook", "event"], told | {"usage": {"input_tokens": 50_000}})
         return figures | {"statusline": times_python(["statusline"], payload), "target": 4}
     finally:
         Daemon(configs.load()).ask("stop")
@@ -108,3 +116,67 @@ def audit():
     shutil.rmtree(paths.cache_folder())
     peak = subprocess.run([sys.executable, "-c", PEAK, *command], capture_output=True, check=True).stdout
     return figures | {"largest_process_mb_on_2_gb": int(peak) // 1024}
+
+
+def limits():
+    """200,000 turns of a subscriber in 60 days, four sessions at a time, with a reading at each rise of the meters."""
+    chance, model, start = random.Random(1), load_models()[DEFAULT_MODEL], time.time() - 200_000 * 26
+
+    def fill(db):
+        for number in range(200_000):
+            at, session = start + 26 * number, f"session{number // 400}-{number % 4}"
+            usage = Usage(3, chance.randint(20_000, 300_000), 0, chance.randint(100, 5000), chance.randint(50, 900))
+            ledger.add_turn(db, Turn(at, session, subscription=True).priced(model, usage))
+            spans = meter.WINDOWS.items()
+            readings = [
+                (kind, 90 * ((at - start) % span) // span, at - (at - start) % span + span) for kind, span in spans
+            ]
+            meter.add(db, session, readings, at, fresh=True)
+
+    write(fill)
+    figures = {command: times_python(command.split()) for command in ("limits", "status", "status --limits")}
+    slower = "report --no-open", "export --name a --out " + str(Path.home() / "a.csv")
+    return (
+        figures
+        | {"target": 7}
+        | {f"{command.split()[0]}_seconds": round(seconds([*CACHELANE, *command.split()]), 2) for command in slower}
+    )
+
+
+def tune():
+    (folder := Path.home() / "transcripts").mkdir()
+    for number in range(87_000_000 // len(session := session_bytes())):
+        (folder / f"{number}.jsonl").write_bytes(session.replace(b"SESSION", b"%d" % number))
+    first, second = (seconds([*CACHELANE, "tune", str(folder)]) for _ in range(2))
+    return {"first_seconds": round(first, 2), "second_over_first": round(second / first, 3), "target": 0.1}
+
+
+def rollup():
+    """500 people, 250 days each, four sessions a day."""
+    files = [str(Path.home() / f"{person}.csv") for person in range(500)]
+    for person, path in enumerate(files):
+        rows = [
+            dict.fromkeys(export.COLUMNS, 1234)
+            | {"person": f"p{person}", "project": f"app{(person + number) % 40}", "model": DEFAULT_MODEL}
+            | {"day": str(date(2026, 1, 1) + timedelta(number // 4)), "session": f"s{person:017}-{number:017}"}
+            for number in range(1000)
+        ]
+        Path(path).write_bytes(export.render(rows, as_csv=True))
+    reading = seconds(
+        [sys.executable, "-c", "import csv, sys; [list(csv.reader(open(p))) and 0 for p in sys.argv[1:]]", *files]
+    )
+    ours = seconds([*CACHELANE, "rollup", *files])
+    return {"seconds": round(ours, 2), "times_csv_reader": round(ours / reading, 1)}
+
+
+def expand():
+    """The MCP server's start and one call, on a transcript of 100 MB."""
+    (path := Path(paths.claude("projects", "p", "s.jsonl"))).parent.mkdir(parents=True)
+    session = session_bytes()
+    path.write_bytes(b"".join(session.replace(b"SESSION", b"%d" % n) for n in range(100_000_000 // len(session) + 1)))
+    set_config({"proxy.port": free_port(), "features.auto_proxy": False})
+    os.environ["CLAUDE_CODE_SESSION_ID"], figures = "s", {}
+    for arguments in {"search": "buffer config"}, {"search": "nowhere to be found"}, {"block_id": "toolu_3_7"}, {}:
+        call = {"id": 1, "method": "tools/call", "params": {"name": "cachelane_expand", "arguments": arguments}}
+        figures[json.dumps(arguments)] = round(seconds([*CACHELANE, "mcp"], json.dumps(call).encode() + b"\n"), 2)
+    return figures | {"target_seconds": 1}

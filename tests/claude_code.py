@@ -20,6 +20,7 @@ import pytest
 from tests.helpers import DONE, ROOT, wait_until
 
 KEY = "sk-ant-made-up-00000000000000000000"
+SUMMARY = b"CRITICAL: Respond with TEXT ONLY"
 INSIDE, PREFIX = "CACHELANE_TEST_ISOLATED", Path(os.environ.get("CACHELANE_TEST_CLIENT") or ROOT / ".client")
 STARTING_ENV = dict(os.environ)
 
@@ -104,6 +105,8 @@ class ClaudeCode:
         mock.model = self._model
 
     def _model(self, handler):
+        if SUMMARY in handler.raw:
+            return [{"type": "text", "text": "<summary>Some work was done.</summary>"}]
         queue = self.sub if handler.headers.get("x-claude-code-agent-id") else self.main
         reply = queue.pop(0) if queue and b'"tools":[{' in handler.raw else DONE
         return reply(handler) if callable(reply) else reply

@@ -56,9 +56,8 @@ def test_a_file_as_people_save_it_gives_the_same_result(home):
 
 
 def test_torn_lines_and_unknown_records_are_skipped_and_counted(home):
-    junk = (
-        b'{"type": "from-the-future", "sessionId": "s1"}\n[1]\n{"type": "assistant", "message": 3}\n\xff\n{"type": "us'
-    )
+    junk = b'{"type": "from-the-future", "id": "msg_9", "input_tokens": 5}\n'
+    junk += b'[1]\n{"type": "assistant", "message": 3}\n\xff\n{"type": "us'
     (path := home / "t.jsonl").write_bytes(Transcript().turns(2).bytes() + junk)
     assert (audit(path)["requests"], audit(path)["skipped"]) == (2, {"torn_lines": 4, "unknown_records": 1})
     assert "Skipped 4 torn" in cli("audit", path, "--json")

@@ -93,6 +93,7 @@ def test_a_stranger_on_the_port_is_named_and_told_nothing(daemon, mock):
         "Another program" in json.loads(cli("hook", "session-start", stdin=payload, env=environment))["systemMessage"]
     )
     assert not [r for r in mock.requests if b"PRIVATE" in r.raw or token in r.raw + bytes(r.headers)]
+    daemon.ask("stop")  # the hooks started one on a spare port
     assert "cannot listen" in cli("proxy", status=1)
 
 
@@ -120,7 +121,7 @@ def test_it_gives_way_to_a_newer_version_without_cutting_a_reply(daemon, config,
         wait_until(lambda: mock.requests)
         for version, replaced in ("0.0.1", False), ("999.0.0", True):
             monkeypatch.setattr(link, "VERSION", version)
-            assert daemon.ensure() == OURS and (pid_of(daemon) != old) is replaced
+            assert daemon.ensure()[0] == OURS and (pid_of(daemon) != old) is replaced
         release.set()
         assert reply.result().body == b"firstlast"
 
@@ -154,7 +155,7 @@ def test_killed_mid_write_the_store_stays_whole(daemon, config):
             wait_until(lambda round_=round_: totals()["turns"] > 15 * round_)
             os.kill(pid, signal.SIGKILL)
         assert all(worker.result() is None for worker in workers)
-        wait_until(lambda: daemon.ensure() == OURS)
+        wait_until(lambda: daemon.ensure()[0] == OURS)
     with closing(sqlite3.connect(paths.own(paths.DATABASE))) as db:
         assert db.execute("PRAGMA integrity_check").fetchone() == ("ok",)
         assert db.execute("SELECT count(*) FROM turns").fetchone() == (totals()["turns"],)

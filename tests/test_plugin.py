@@ -47,10 +47,12 @@ class Client:
 
 
 def test_a_long_pause_brings_pings_and_then_a_compaction_with_its_notice(rig):
-    client = Client(rig).work(110_000)
+    client = Client(rig)
+    client.tell("reply", role="subagent", model=MODEL, usage={"input_tokens": 10**6})  # so that the cap has room
+    client.work(150_000, turns=2)
     *pings, last = client.pause()
     assert pings and set(pings) == {"ping"} and last == "compact"
-    assert all(part in client.answer["notice"] for part in ("110,300 tokens", "save about $", "compaction.at_pauses"))
+    assert all(part in client.answer["notice"] for part in ("150,300 tokens", "save about $", "compaction.at_pauses"))
     assert "cachelane_expand" in client.answer["prompt"] and -0.10 < totals()["saved_share"] < 0
 
 
@@ -118,3 +120,12 @@ def test_the_hook_carries_an_event_to_the_daemon(config):
     cli("hook", "event", stdin=event)
     cli("doctor", status=1)  # waits for the daemon's writes
     assert cli_json("stats", "--scope", "all")["paid_usd"] == 0.004
+
+
+@pytest.mark.parametrize(("output", "goes_on"), [(0, False), (9, True)])
+def test_a_ping_without_counts_is_never_ordered_again_at_once(rig, output, goes_on):
+    client = Client(rig).work(90_000)
+    rig.sleep(265)
+    assert client.tell("wake")["do"] == "ping"
+    wake_at = client.tell("reply", role="ping", model=MODEL, usage={"output_tokens": output})["wake_at"]
+    assert wake_at == (pytest.approx(rig.mock.clock.now() + 265, abs=5) if goes_on else None)

@@ -130,7 +130,7 @@ def test_a_pruned_result_is_expanded_exactly_and_the_session_compacts(claude, mo
 
     claude.run("/compact", "--continue", "--model", model)
     compaction = next(r for r in mock.requests if r.headers.get("x-claude-code-request-class") == "compaction")
-    assert compaction.usage.cache_read > 0.9 * compaction.usage.prompt - 3000
+    assert compaction.usage.cache_read > 20_000 and compaction.usage.written < 1000
     assert claude.run("Go on", "--continue", "--model", model)["result"] == "done"
     assert not stood_down()
 

@@ -8,7 +8,7 @@ import pytest
 
 from cachelane.core.bill import DOLLARS
 from cachelane.store.models import load_models
-from tests.claude_code import Screen, binary, isolated, tool
+from tests.claude_code import SUMMARY, Screen, binary, isolated, tool
 from tests.helpers import CACHELANE, DONE, cli, cli_json, edit, marker_ttls, read, write_settings
 from tests.test_tune import wasteful_history
 
@@ -17,7 +17,8 @@ import asyncio, sys
 from claude_agent_sdk import ClaudeAgentOptions, query
 
 async def main():
-    async for message in query(prompt="Hello", options=ClaudeAgentOptions(cli_path=sys.argv[1], setting_sources=["project"])):
+    options = ClaudeAgentOptions(cli_path=sys.argv[1], setting_sources=["project"])
+    async for message in query(prompt="Hello", options=options):
         pass
     print(message.result)
 
@@ -67,12 +68,12 @@ def test_a_spent_budget_stops_the_client_at_once(claude, mock):
 
 def is_compacted(claude, mock):
     bill = mock.api.bill
-    mock.api.bill = lambda raw: (bill(raw)[0]._replace(input=180_000 * (len(claude.main) == 3)), [])
-    claude.main += [[tool("Bash", command="true")], [tool("Bash", command="true")], DONE]
+    mock.api.bill = lambda raw: (bill(raw)[0]._replace(input=160_000 * (len(claude.main) == 2)), [])
+    claude.main += [*([tool("Bash", command="true")] for _ in range(3)), DONE]
     sent = len(mock.requests)
     claude.run("Go")
     mock.api.bill, claude.main[:] = bill, []
-    return any(b"Respond with TEXT ONLY" in request.raw for request in mock.requests[sent:])
+    return any(SUMMARY in request.raw for request in mock.requests[sent:])
 
 
 def is_suggested(claude, mock):

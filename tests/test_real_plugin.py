@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 
 from cachelane.core import EXPAND_TOOL, EXPAND_TOOLS
+from cachelane.formats.rewrite import dump
 from cachelane.installer import plugin
 from cachelane.store import paths
-from tests.claude_code import Screen, binary, isolated, tool
+from tests.claude_code import SUMMARY, Screen, binary, isolated, tool
 from tests.helpers import (
     DONE,
     ROOT,
@@ -26,7 +27,6 @@ from tests.helpers import (
     write_settings,
 )
 
-SUMMARY = b"CRITICAL: Respond with TEXT ONLY"
 VERTEX = {
     "CLAUDE_CODE_USE_VERTEX": "1",
     "CLAUDE_CODE_SKIP_VERTEX_AUTH": "1",
@@ -40,19 +40,18 @@ VERTEX = {
 def as_vertex(handler):
     if ":streamRawPredict" in handler.path:
         model = handler.path.rpartition("/")[2].partition(":")[0]
-        handler.path, handler.raw = "/v1/messages", json.dumps(json.loads(handler.raw) | {"model": model}).encode()
+        handler.path, handler.raw = "/v1/messages", dump(json.loads(handler.raw) | {"model": model})
     Handler.as_the_api(handler)
 
 
 def a_long_days_work(claude, mock, home):
-    """Installs with short waits, and makes the conversation look 90,000 tokens larger until it is summarised."""
+    """Installs with short waits, and makes the conversation look 135,000 tokens larger until it is summarised."""
     bill = mock.api.bill
 
     def larger(raw):
         usage, applied = bill(raw)
-        if b'"tools":[' in raw.replace(b" ", b"") and b"This session is being continued" not in raw:
-            first = not any(earlier.input for earlier in mock.api.bills)
-            usage = mock.api.bills[-1] = usage._replace(cache_read=usage.cache_read + 90_000, input=usage.input + first)
+        if b'"tools":[' in raw and b"This session is being continued" not in raw:
+            usage = mock.api.bills[-1] = usage._replace(cache_read=usage.cache_read + 135_000)
         return usage, applied
 
     mock.api.bill = larger
@@ -66,7 +65,7 @@ def a_long_days_work(claude, mock, home):
         "event": "reply",
         "role": "subagent",
         "model": "claude-opus-5-6",
-        "usage": {"output_tokens": 400_000},
+        "usage": {"input_tokens": 1, "output_tokens": 400_000},
         "calls": [],
     }
 

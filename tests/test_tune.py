@@ -28,7 +28,7 @@ def wasteful_history(sessions=5):
         recorded.add("api-request-shape", shapeHash="h", shape={"tools": tools})
         recorded.add("user", message={"role": "user", "content": "<command-name>/used</command-name>"})
         for _ in range(18):
-            recorded.turn(pause=700).turns(6, lines=160)
+            recorded.turn(pause=700).turns(5, lines=160).turn(lines=160, finished=True)
         for record in recorded.records:
             if usage := record.get("message", {}).get("usage"):
                 usage["output_tokens"] *= 5

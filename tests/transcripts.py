@@ -21,7 +21,7 @@ class Transcript:
             {"type": kind, "sessionId": self.session, "cwd": self.project, "timestamp": when, **side, **fields}
         )
 
-    def turn(self, pause=5, lines=100, cold=False, output=None):
+    def turn(self, pause=5, lines=100, cold=False, output=None, finished=False):
         """A tool result or prompt, and a reply written as two lines whose output count grows."""
         self.at += pause
         text = self.chat.text(lines) if output is None else output
@@ -44,7 +44,10 @@ class Transcript:
             "cache_creation_input_tokens": written,
             "cache_creation": {f"ephemeral_{self.ttl}_input_tokens": written},
         }
-        for block, tokens in ({"type": "text", "text": "Très bien."}, 1), (call, 40):
+        for block, tokens in (
+            ({"type": "text", "text": "Très bien."}, 1),
+            ({"type": "text", "text": "Done."} if finished else call, 40),
+        ):
             message = {
                 "id": f"msg_{call['id']}",
                 "model": self.model,
@@ -53,7 +56,7 @@ class Transcript:
                 "usage": usage | {"output_tokens": tokens},
             }
             self.add("assistant", message=message)
-        self._call = call["id"]
+        self._call = None if finished else call["id"]
         return self
 
     def turns(self, count, **options):

@@ -6,7 +6,7 @@ from cachelane.core import turn, words
 from cachelane.core.bill import DOLLARS, NOTHING, Bill
 from cachelane.core.models import COMPACTION_BUFFER
 from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR
-from cachelane.core.usage import NO_USAGE, lost_tokens
+from cachelane.core.usage import NO_USAGE, Billed, lost_tokens
 from cachelane.planner import events, pauses, tuning
 from cachelane.planner.accounting import causes, lessons
 from cachelane.planner.accounting.baseline import Seen, is_hit
@@ -100,8 +100,15 @@ class PluginHand:
 
     def replied(self, event: events.Replied) -> list[Order]:
         usage, main = event.billed.usage, self._books.thread(MAIN)
+        is_fork = event.role in ("ping", "compaction") and event.agent == MAIN
+        if is_fork and usage.output and not usage.prompt and not event.proxied:
+            # The client counts a fork from the stream's last event, where some upstreams give only the output.
+            is_warm = event.at < main.warm_until
+            usage = main.form.like(read=main.size * is_warm, written=main.size * (not is_warm), output=usage.output)
+            event.billed = Billed(usage, usage.prompt)
         is_new = usage.prompt and (usage.input, usage.cache_read, usage.written) not in self._books.proxied
         orders = self._enter(event) if is_new else []
+        main.settled |= event.role == "ping" and not is_new  # it failed, and would be ordered again at once
         if event.agent == MAIN and self._client.has_plugin:
             orders += self._settings(main, event)
         return [*orders, self._wake(main, event.at, event.proxied)]
