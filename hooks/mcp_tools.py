@@ -12,7 +12,7 @@ from typing import Any
 
 from cachelane.core import CacheLaneError
 from cachelane.formats import lookup, originals
-from cachelane.store import database, explain, paths, recall, stats, transcripts
+from cachelane.store import client_settings, database, explain, paths, recall, stats, transcripts
 from cachelane.store.link import OURS, Daemon
 
 INSTRUCTIONS = (
@@ -21,7 +21,7 @@ INSTRUCTIONS = (
     "command that has side effects."
 )
 _READ_ONLY = {"annotations": {"readOnlyHint": True}}
-_RECENT_TRANSCRIPTS, _TAIL_BYTES = 8, 4 << 20
+_RECENT_TRANSCRIPTS, _TAIL_BYTES, _FRESH_SECONDS = 8, 4 << 20, 3600
 _TYPES = {"string": str, "integer": int}
 
 
@@ -95,7 +95,7 @@ class Tools:
         if name == "cachelane_health":
             state, status = self._daemon().ask("status")
             return {"running": state == OURS, **(status or {})}
-        session = self._daemon().ask("caller", {"call": call_id})[1] or self.session
+        session = self._daemon().ask("caller", {"call": call_id})[1] or self._current_session()
 
         def scope(db: Connection) -> stats.Scope:
             kind = arguments.get("scope") or "session"
@@ -108,7 +108,9 @@ class Tools:
         return database.read(lambda db: explain.turn(db, scope(db), arguments.get("turn"), top_blocks=5))
 
     def _expand(self, query: str, call_id: str) -> dict[str, Any]:
-        _, answer = self._daemon().ask("expand", {"call": call_id, "session": self.session, "query": query}, timeout=20)
+        _, answer = self._daemon().ask(
+            "expand", {"call": call_id, "session": self._current_session(), "query": query}, timeout=20
+        )
         if answer and not answer["isError"]:
             return dict(answer)
         try:
@@ -119,22 +121,25 @@ class Tools:
             raise
         return lookup.expand(path, query, lambda ids: database.read(lambda db: recall.frozen_among(db, ids)))
 
-    def _transcript(self, call_id: str) -> str:
-        """The transcript that holds this very call. The session id that we were started with is stale after /clear."""
-        projects = Path(paths.claude("projects"))
-        own = next(projects.glob(f"*/{self.session}.jsonl"), None) if self._is_id() else None
-        if own and not call_id:
-            return str(own)
-        for wait in (0, 0.1, 0.3) if call_id else ():  # Claude Code writes a moment after it calls
-            time.sleep(wait)
-            recent = sorted(
-                own.parent.glob("*.jsonl") if own else projects.glob("*/*.jsonl"), key=os.path.getmtime, reverse=True
-            )
-            for main in filter(None, (own, *recent[:_RECENT_TRANSCRIPTS])):
-                for path in transcripts.with_sub_agents(str(main)):
-                    if _ends_with_call(path, call_id):
-                        return path
-        raise CacheLaneError("This conversation's history cannot be found. Read the source again.")
+    def _current_session(self) -> str:
+        """The id that we were started with is stale after /clear. Claude Code notes the present one by its process."""
+        noted = client_settings.read(paths.claude("sessions", f"{os.getppid()}.json")).get("sessionId")
+        session = noted if isinstance(noted, str) else self.session
+        return session if session.replace("-", "").replace("_", "").isalnum() else ""
 
-    def _is_id(self) -> bool:
-        return self.session.replace("-", "").replace("_", "").isalnum()
+    def _transcript(self, call_id: str) -> str:
+        """The transcript that holds this very call, which may be a sub-agent's. The interactive client writes a call
+        only once it is answered, and then the session's own transcript serves."""
+        projects, session = Path(paths.claude("projects")), self._current_session()
+        own = next(projects.glob(f"*/{session}.jsonl"), None) if session else None
+        for wait in (0, 0.15) if call_id else ():
+            time.sleep(wait)
+            others = own.parent.glob("*.jsonl") if own else projects.glob("*/*.jsonl")
+            recent = sorted(others, key=os.path.getmtime, reverse=True)[:_RECENT_TRANSCRIPTS]
+            for main in dict.fromkeys(filter(None, (own, *recent))):
+                for path in transcripts.with_sub_agents(str(main)):
+                    if os.path.getmtime(path) > time.time() - _FRESH_SECONDS and _ends_with_call(path, call_id):
+                        return path
+        if not own:
+            raise CacheLaneError("This conversation's history cannot be found. Read the source again.")
+        return str(own)

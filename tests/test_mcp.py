@@ -118,3 +118,33 @@ def test_the_official_client_lists_and_calls_all_four_tools(worked, mode):
     }
     assert "WRITTEN" in texts["expand"] and json.loads(texts["health"])["running"]
     assert json.loads(texts["stats"])["pruned_blocks"] == json.loads(texts["explain"])["results"]["pruned"] > 0
+
+
+def ask(session="s1", **arguments):
+    params = {"name": "cachelane_expand", "arguments": arguments, "_meta": {"claudecode/toolUseId": "toolu_unwritten"}}
+    return rpc({"id": 1, "method": "tools/call", "params": params}, session=session)[0]["result"]
+
+
+def test_a_search_finds_what_came_before_a_compaction_in_bounded_answers(config):
+    set_config({"features.auto_proxy": False})
+    recorded = Transcript().turn(output="Never touch the Zürich ledger.").turn(output="row\n" * 60_000 + "needle")
+    recorded.add("system", subtype="compact_boundary")
+    recorded.turns(3).write(Path(paths.claude("projects", "-p", "s1.jsonl")))
+    assert "Never touch the Zürich ledger." in ask(search="zürich LEDGER")["content"][0]["text"]
+    found, first = (
+        ask(**arguments)["content"][0]["text"] for arguments in ({"search": "needle"}, {"block_id": "toolu_s1_1"})
+    )
+    assert "toolu_s1_1" in found and len(found) < 3000 and first.endswith("offset=100000.]")
+    assert ask(block_id="toolu_s1_1", offset=200_000)["content"][0]["text"].endswith("needle")
+
+
+def test_an_edited_file_is_flagged_first_and_a_wrong_argument_is_an_error(daemon, config, mock, home):
+    (path := home / "a.py").write_text("new = 2\n")
+    chat = hello()
+    chat.answer(read := chat.call("Read", file_path=str(path)), "1\told = 1")
+    mock.replies.append([asking := chat.call(EXPAND_TOOL)])
+    post(config["proxy.port"], chat.body(), chat.headers())
+    daemon.ask("status")
+    warning, original = expand(read["id"], asking["id"])["content"]
+    assert "edited since" in warning["text"].lower() and original["text"] == "1\told = 1"
+    assert ask(id=read["id"])["isError"] and "no argument 'id'" in ask(id="x")["content"][0]["text"]

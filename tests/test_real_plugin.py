@@ -196,3 +196,24 @@ def test_a_rollout_needs_no_install(claude, mock, way, tmp_path):
     assert claude.run("Hello", under=under)["result"] == "done"
     assert EXPAND_TOOLS[1] in [one["name"] for one in mock.last.json["tools"]]
     wait_until(lambda: cli_json("stats")["proxied_requests"] == 1)
+
+
+@isolated
+def test_after_a_clear_the_new_conversation_is_planned_and_searched(claude, mock):
+    cli("install")
+    with Screen(claude.env) as screen:
+        claude.main.append([{"type": "text", "text": "Noted once."}])
+        screen.type("The password is AMBER")
+        screen.wait_for("Noted once.")
+        screen.type("/clear")
+        claude.main.append([{"type": "text", "text": "Noted twice."}])
+        screen.type("The password is JADE")
+        screen.wait_for("Noted twice.")
+        claude.main += [[search := tool(EXPAND_TOOL, search="password")], [{"type": "text", "text": "Searched."}]]
+        screen.type("Look it up")
+        screen.wait_for("Searched.")
+    [found] = {
+        str(results(request.json)[search["id"]]) for request in mock.requests if search["id"].encode() in request.raw
+    }
+    assert "JADE" in found and "AMBER" not in found
+    assert [session["turns"] for session in cli_json("sessions")] == [3, 1]
