@@ -90,7 +90,8 @@ def show(options: Namespace) -> None:
     past = read(transcripts.find(options.paths), models, options.since)
     result = audit.bill(past, models)
     if not options.json and result["requests"]:
-        terminal.say(f"Audit of {words.counted(result['files'], 'transcript')}")
+        since = f", since {words.moment(options.since)}" * bool(options.since)
+        terminal.say(f"Audit of {words.counted(result['files'], 'transcript')}{since}")
         terminal.table(tables.audit_figures(result))
         for table in tables.of_audit(result):
             terminal.table(table.rows, table.header)

@@ -21,7 +21,7 @@ from cachelane.proxy.private import PrivateProxy
 from cachelane.store import config as configs
 from cachelane.store import paths
 
-OVER_BUDGET, CANNOT_RUN, NOT_FOUND = 3, 126, 127
+WRONG_USAGE, OVER_BUDGET, CANNOT_RUN, NOT_FOUND = 2, 3, 126, 127
 _SIGNALS = "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGBREAK"
 
 
@@ -82,9 +82,14 @@ def _publish(figures: dict[str, Any], summary: str | None) -> None:
 
 def run(options: Namespace) -> int:
     if not (command := options.command[options.command[:1] == ["--"] :]):
-        raise CacheLaneError("name the command, as in `cachelane run -- claude -p hello`")
-    if options.summary and not os.path.isdir(folder := os.path.dirname(os.path.abspath(options.summary))):
-        raise CacheLaneError(f"{folder}: no such folder")  # before anything is spent
+        _say("name the command, as in `cachelane run -- claude -p hello`")
+        return WRONG_USAGE
+    if os.environ.get(paths.UNDER_RUN):
+        if options.summary or options.upstream or options.budget is not None:
+            raise CacheLaneError("this is inside another `cachelane run`, whose options hold; leave these out")
+        return asyncio.run(_wait_for(command, dict(os.environ)))
+    if options.summary:
+        open(options.summary, "ab").close()  # fails before anything is spent
     launch = Launch(command, config := configs.load_or_last_good(), options.upstream)
     if launch.bypass and options.budget is not None:
         raise CacheLaneError(f"the budget could not be kept: {launch.bypass}")

@@ -21,6 +21,11 @@ def install(options: Namespace) -> None:
         return
     standing = Standing(configs.load(), os.getcwd())
     terminal.say(standing.hands, *standing.switches())
+    if options.proxy and not standing.has_key:
+        terminal.say(
+            "No API key is set, so a subscription login would pass through the proxy. Anthropic's "
+            "terms may not allow that."
+        )
     if not standing.why["compaction at pauses"]:
         terminal.say(
             "When you step away from a long conversation, CacheLane may compact it. "

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 NO_READINGS = (
-    "No limit has been read yet. Only a Claude subscription has these limits. Run `cachelane install`, and send one "
+    "No limit has been read yet. Only a Claude subscription has these limits. After `cachelane install`, send one "
     "prompt in a new Claude Code window. Where the plugin cannot load, `cachelane install --statusline` reads them too."
 )
 _MOST_ROWS = 5
@@ -59,7 +59,7 @@ def _window_lines(kind: str, window: dict[str, Any], now: float) -> list[str]:
         about = f"{words.clock(turn['at'], now)} in {turn['session'][:8]}" + f", {turn['cause']}" * bool(turn["cause"])
         rows.append(("" if number else "Costliest turns", about, _points(turn["percent"])))
     if unseen := window["unseen_percent"]:
-        rows.append(("Not seen here", "another machine, or the web app", _points(unseen)))
+        rows.append(("Not seen here", "another machine, the web app, or before CacheLane ran", _points(unseen)))
     unsure = "These may include use on another machine, which takes more readings to tell apart."
     table = terminal.table_lines(rows, ("By", "What used it", "Of the limit")) if rows else []
     return [said, *(f"  {line}" for line in table), *[f"  {unsure}"] * (unseen is None)]
@@ -109,6 +109,7 @@ def _status(db: Connection, standing: Standing, now: float) -> dict[str, Any]:
         last = "Next: `cachelane tune` finds settings that would save more."
     else:
         last = "Limits: none read yet; `cachelane limits` says how to get them."
+    last = f"Problem: {standing.problem}" if standing.problem else last
     off = health.off(db, now)
     lines = [f"CacheLane {VERSION}. {standing.hands}", *standing.switches(off)]
     return {

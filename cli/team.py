@@ -28,6 +28,8 @@ def export(options: Namespace) -> None:
     as_csv, person = exports.is_csv(options.out), _person(options.name)
     if not os.path.isdir(folder := os.path.dirname(path := os.path.abspath(options.out))):
         raise CacheLaneError(f"{folder}: no such folder")
+    if os.path.isdir(path):
+        raise CacheLaneError(f"{path} is a folder")
     rows = figures.read(lambda db: team.rows(db, person, options.since, hash_projects=options.hash_projects))
     files.write_atomic(path, exports.render(rows, as_csv=as_csv))
     terminal.say(f"Wrote {words.counted(len(rows), 'row')} for {person} to {path}")

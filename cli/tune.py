@@ -71,7 +71,11 @@ def _print(result: dict[str, Any], *, is_applied: bool) -> None:
     if not result["enough_history"]:
         terminal.say(f"{counts} are too little history to advise from. Come back after a few days of work.")
         return
-    terminal.say(f"Replayed {counts}, {'with' if result['with_plugin'] else 'without'} CacheLane's plugin.")
+    login, plugin = (
+        "a subscription" if result["currency"] == "quota" else "an API key",
+        "with" if result["with_plugin"] else "without",
+    )
+    terminal.say(f"Replayed {counts} on {login} (see --login), {plugin} CacheLane's plugin.")
     terminal.say(*change_lines(result), "")
     if result["settings"]:
         total = words.worth({"saved_share": result["saved_share"], "usd": result["saved_usd"]}, result["currency"])
@@ -89,7 +93,8 @@ def show(options: Namespace) -> None:
     if options.undo:
         from cachelane.installer import tuning
 
-        terminal.say(*tuning.undo())
+        notes = tuning.undo()
+        terminal.show_json({"notes": notes}) if options.json else terminal.say(*notes)
         return
     named = [name for word in options.apply or () for name in word.split(",")]
     options.paths += [word for word in named if word not in NAMES and os.path.exists(word)]  # `--apply PATH`

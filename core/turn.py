@@ -20,6 +20,7 @@ CHANGED_SETTINGS = "changed effort or speed"
 CLIENT_UPDATE = "Claude Code update"
 EDITED_HISTORY = "edited history"
 OLD_THINKING = "old thinking dropped"
+LOADED = "tool or skill loaded"
 PRUNE = "prune"
 UNKNOWN = "unknown"
 

@@ -17,15 +17,19 @@ if TYPE_CHECKING:
 
     from cachelane.core.config import Config
 
+STEP_ASIDE: dict[str, Any] = {"step_aside": True}
 _OVERRIDES = "CLAUDE_AUTOCOMPACT_PCT_OVERRIDE", "CLAUDE_CODE_DISABLE_1M_CONTEXT"
+
+
+def _has_key(event: dict[str, Any]) -> bool:
+    return client_settings.has_key(
+        os.environ, has_helper=bool(event.get("has_helper")), interactive=bool(event.get("interactive"))
+    )
 
 
 def _facts(event: dict[str, Any]) -> dict[str, Any]:
     """What the mod's `start` leaves to us. `settings` are the client's own, without their variables."""
     env, settings = os.environ, event["settings"] | {"env": os.environ}
-    has_key = client_settings.has_key(
-        env, has_helper=bool(settings.get("apiKeyHelper")), interactive=bool(event.get("interactive"))
-    )
     ttl, window = client_settings.own_ttl(settings), client_settings.own_window(settings, event.get("model", ""))
     is_manual = settings.get("autoCompactEnabled") is False or any(
         client_settings.is_on(env.get(name)) for name in ("DISABLE_AUTO_COMPACT", "DISABLE_COMPACT")
@@ -37,7 +41,7 @@ def _facts(event: dict[str, Any]) -> dict[str, Any]:
         "project": paths.project_of(os.path.realpath(event["cwd"])),
         "transcript": str(event.get("transcript") or ""),
     }
-    login = "key" if has_key else "subscription"
+    login = "key" if _has_key(event) else "subscription"
     return {"login": login, "ttl": ttl, "window": window, "fixed": fixed, "never_compacts": is_manual, "place": place}
 
 
@@ -48,7 +52,7 @@ def _direct(upstream: str) -> dict[str, str | None]:
 def stepping_aside() -> dict[str, Any]:
     """The answer when nothing else can be given: a process that we pointed at the proxy goes back to its upstream."""
     route = routes.of(os.environ.get(BASE_URL, ""))
-    return {"env": _direct(route[1])} if route and not os.environ.get(paths.UNDER_RUN) else {}
+    return STEP_ASIDE | ({"env": _direct(route[1])} if route and not os.environ.get(paths.UNDER_RUN) else {})
 
 
 def _route(daemon: link.Daemon, config: Config, event: dict[str, Any], login: str) -> dict[str, str | None]:
@@ -59,7 +63,11 @@ def _route(daemon: link.Daemon, config: Config, event: dict[str, Any], login: st
     if is_fixed and network.host_and_port(url)[1] == daemon.port and not network.outbound_proxy(env, url):
         return {}
     if standing.why_unrouted(
-        client_settings.scopes(str(event.get("cwd") or os.getcwd())), env, config, upstream, has_key=login == "key"
+        client_settings.scopes(str(event.get("cwd") or os.getcwd())),
+        env,
+        config,
+        upstream,
+        has_key=login == "key" and _has_key(event),
     ):
         return _direct(upstream) if link.is_ours(url, config) else {}
     address = config.changed({"proxy.port": daemon.port}).base_url
@@ -80,8 +88,13 @@ def answer(event: dict[str, Any], config: Config) -> dict[str, Any]:
     except CacheLaneError:  # the daemon could not read its store, but it still relays
         return {}
     if state != link.OURS:
-        return {"env": _direct(link.upstream_of(url, config))} if is_the_mod and link.is_ours(url, config) else {}
+        return STEP_ASIDE | (
+            {"env": _direct(link.upstream_of(url, config))} if is_the_mod and link.is_ours(url, config) else {}
+        )
     login, said = said.pop("login", ""), dict(said)
+    if is_the_mod and not login and kind != "end":  # its start was lost, so it will send that again
+        return STEP_ASIDE
     if is_the_mod and (kind in ("start", "prompt") or (login == "subscription" and event["proxied"])):
-        said["env"] = said.get("env", {}) | _route(daemon, config, event, login)
+        route = _route(daemon, config, event, login)
+        said |= {"env": said.get("env", {}) | route, "routed": link.is_ours(route.get(BASE_URL) or "", config)}
     return dict(said)

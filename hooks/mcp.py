@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -92,12 +93,12 @@ class Window:
                 self._daemon.config = configs.load_or_last_good()
         return self._daemon
 
-    def keep_alive(self, session: str) -> None:
+    def keep_alive(self, session: Callable[[], str]) -> None:
         while True:
             with suppress(OSError, CacheLaneError):
                 daemon = self.daemon()
                 # Starting a daemon after a purge would bring the folder back, and forget the user's gateway.
-                (daemon.ensure if self._has_run else daemon.ask)("window", presence(session, daemon.config))
+                (daemon.ensure if self._has_run else daemon.ask)("window", presence(session(), daemon.config))
             time.sleep(HEARTBEAT_SECONDS)
 
 
@@ -105,7 +106,7 @@ def main() -> int:
     window = Window()
     tools = Tools(window.daemon)
     if not os.environ.get(paths.UNDER_RUN):
-        threading.Thread(target=window.keep_alive, args=(tools.session,), daemon=True).start()
+        threading.Thread(target=window.keep_alive, args=(tools.current_session,), daemon=True).start()
     with suppress(KeyboardInterrupt, BrokenPipeError):
         while line := sys.stdin.buffer.readline(LONGEST_MESSAGE):
             if line.strip() and (answer := respond(line, tools)):

@@ -95,7 +95,7 @@ class Tools:
         if name == "cachelane_health":
             state, status = self._daemon().ask("status")
             return {"running": state == OURS, **(status or {})}
-        session = self._daemon().ask("caller", {"call": call_id})[1] or self._current_session()
+        session = self._daemon().ask("caller", {"call": call_id})[1] or self.current_session()
 
         def scope(db: Connection) -> stats.Scope:
             kind = arguments.get("scope") or "session"
@@ -109,7 +109,7 @@ class Tools:
 
     def _expand(self, query: str, call_id: str) -> dict[str, Any]:
         _, answer = self._daemon().ask(
-            "expand", {"call": call_id, "session": self._current_session(), "query": query}, timeout=20
+            "expand", {"call": call_id, "session": self.current_session(), "query": query}, timeout=20
         )
         if answer and not answer["isError"]:
             return dict(answer)
@@ -121,7 +121,7 @@ class Tools:
             raise
         return lookup.expand(path, query, lambda ids: database.read(lambda db: recall.frozen_among(db, ids)))
 
-    def _current_session(self) -> str:
+    def current_session(self) -> str:
         """The id that we were started with is stale after /clear. Claude Code notes the present one by its process."""
         noted = client_settings.read(paths.claude("sessions", f"{os.getppid()}.json")).get("sessionId")
         session = noted if isinstance(noted, str) else self.session
@@ -130,7 +130,7 @@ class Tools:
     def _transcript(self, call_id: str) -> str:
         """The transcript that holds this very call, which may be a sub-agent's. The interactive client writes a call
         only once it is answered, and then the session's own transcript serves."""
-        projects, session = Path(paths.claude("projects")), self._current_session()
+        projects, session = Path(paths.claude("projects")), self.current_session()
         own = next(projects.glob(f"*/{session}.jsonl"), None) if session else None
         for wait in (0, 0.15) if call_id else ():
             time.sleep(wait)

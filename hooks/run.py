@@ -88,6 +88,15 @@ def _record(payload: dict[str, Any], *, with_transcript: bool) -> None:
     recorder.record(payload, with_transcript=with_transcript)
 
 
+def _shield_commands() -> None:
+    """Commands inherit the plugin's base URL, which would beat their own .env file. This gives them the original."""
+    from cachelane.store import routes
+
+    if path := os.environ.get("CLAUDE_ENV_FILE"):
+        with open(path, "ab") as file:
+            file.write(routes.UNBIND_IN_SHELL.encode())
+
+
 def _say(output: dict[str, Any] | None) -> None:
     if output:
         print(json.dumps(output), flush=True)
@@ -109,6 +118,8 @@ def _run(event: str, watchdog: _Watchdog) -> None:
 
         _say(post_tool.replacement(payload, config))
         return
+    if event == "session-start":
+        _shield_commands()
     try:  # noqa: SIM105 - contextlib is slow to import
         _say(_tell_daemon(event, payload, config))
     except CacheLaneError:  # the daemon has logged it, and the turn can still be recorded

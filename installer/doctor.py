@@ -166,7 +166,8 @@ def _route(config: Config) -> Finding:
 
 def _upstream_of(here: Standing) -> str:
     record = install.read_record()
-    return here.config.upstream if not record or record.keep_base_url else here.upstream
+    is_the_configs = record.keep_base_url if record else not here.url
+    return here.config.upstream if is_the_configs else here.upstream
 
 
 def _stored_state(_: Config) -> Finding:
@@ -231,7 +232,7 @@ def _daemon(config: Config) -> Finding:
         )
     if b"cannot listen" in (files.read_bytes(paths.own(paths.LOG)) or b"").rstrip().rpartition(b"\n")[2]:
         return FAIL, f"it could not listen on {config.base_url}", "Run `cachelane config set proxy.port PORT`."
-    return OK, "not running; the next prompt starts it (`cachelane proxy` runs it here)", ""
+    return OK, "not running" + "; the next prompt starts it" * bool(record), ""
 
 
 def _fallbacks(_: Config) -> Finding:
@@ -326,5 +327,6 @@ def run(*, probing: bool) -> list[Check]:
         try:
             results.append(Check(name, *check(config)))
         except (CacheLaneError, OSError) as error:
-            results.append(Check(name, FAIL, str(error), "Correct the file named, or move it away."))
+            if str(error) not in [earlier.detail for earlier in results]:
+                results.append(Check(name, FAIL, str(error), "Correct the file named, or move it away."))
     return results

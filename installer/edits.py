@@ -239,10 +239,10 @@ def differences(edit: Editor) -> list[str]:
     lines = []
     for document in edit.settings, edit.state:
         before = Document(document.path).data
-        for name, value in ({name: dict[str, Any]() for name in before} | document.data).items():
-            old = before[name] if isinstance(before.get(name), dict) else {}
-            if value != before.get(name) and not isinstance(value, dict):
+        for name in before | document.data:
+            old, new = (side.get(name, {}) for side in (before, document.data))
+            if isinstance(old, dict) and isinstance(new, dict):
+                lines += [f"  {name}.{key}" for key in old | new if new.get(key) != old.get(key)]
+            elif old != new:
                 lines.append(f"  {name}")
-            elif value != before.get(name):
-                lines += [f"  {name}.{key}" for key in {**old, **value} if value.get(key) != old.get(key)]
     return lines

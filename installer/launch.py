@@ -11,7 +11,6 @@ from cachelane.core.config import Config, upstream_settings
 from cachelane.store import client_settings, files, link, network, paths
 from cachelane.store.client_settings import BASE_URL, MANAGED, USER
 
-_CREDENTIALS = "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"
 _OWN_FLAG = "--settings"
 
 
@@ -43,12 +42,7 @@ class Launch:
         self._env: dict[str, str] = client_settings.merged(layers)["env"]
         self.upstream, in_shell = (link.upstream_of(env.get(BASE_URL, ""), config) for env in (self._env, os.environ))
         self._overrides, self.bypass = bool(named), ""  # why requests may not come our way
-        is_unsure = (
-            not self._is_client
-            and chosen is None
-            and self.upstream != in_shell
-            and any(map(os.environ.get, _CREDENTIALS))
-        )
+        is_unsure = not self._is_client and chosen is None and self.upstream != in_shell
         if provider := client_settings.provider(self._env):
             self.bypass = f"Claude Code reaches {provider} without a base URL"
         elif named and named[-1][0] == MANAGED:

@@ -119,7 +119,8 @@ class Service:
         memory.reschedule(held)
         if notice := readings and await self._note_readings(identity, readings, plugin.moment(raw.get("at"), now)):
             answer["notice"] = f"{answer.get('notice', '')} {notice}".strip()
-        return answer | {"login": "subscription" if held.session.state.client.subscription else "key"}
+        client = held.session.state.client
+        return answer | {"login": ("subscription" if client.subscription else "key") * client.has_plugin}
 
     async def _note_readings(self, session: str, readings: list[meter.Reading], at: float) -> str:
         is_new, self._readings, notice = readings != self._readings, readings, ""

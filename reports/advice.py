@@ -62,12 +62,14 @@ def merge(settings: dict[str, Any], more: Mapping[str, Any]) -> dict[str, Any]:
 class Adviser:
     def __init__(self, history: History, trials: Mapping[str, Trial], setup: Setup, current: Mapping[str, Any]) -> None:
         """`current` is Claude Code's settings as they are, with the variables under "env"."""
-        self._history, self._trials, self._setup, self._current = history, trials, setup, current
+        self._history, self._all, self._setup, self._current = history, trials, setup, current
         logins = Counter[bool]()
         for session, trial in trials.items():
-            logins[trial.subscription] += len(history.sessions[session].rows)
+            logins[trial.subscription] += sum(bool(row.context) for row in history.sessions[session].rows)
         self.in_quota = logins[True] > logins[False]
-        self.requests, self._denied = logins.total(), as_object(current.get("permissions")).get("deny") or []
+        # Quota and dollars do not add up, so a history of both is advised for the login that it mostly used.
+        self._trials = {session: trial for session, trial in trials.items() if trial.subscription == self.in_quota}
+        self.requests, self._denied = logins[self.in_quota], as_object(current.get("permissions")).get("deny") or []
         self._bill = self._worth(Choice())
 
     @property
@@ -158,6 +160,11 @@ class Adviser:
         rules = [f"Agent({name})" for name in agents]
         yield change("agents", AGENT, agents, "Hide the agents that you never start", {"permissions": {"deny": rules}})
 
+    def _model_of(self, session: str) -> str:
+        rows = self._history.sessions[session].rows
+        last = next((row for row in reversed(rows) if row.context and not row.agent), rows[-1])
+        return re.sub(r"-\d{8}$|\[1m\]$", "", self._setup.model or last.model)
+
     def _trades(self, free: Choice) -> Iterator[Change]:
         current, trials, bill = self._current, self._trials.values(), self._bill
         if not self._is_set("CLAUDE_CODE_AUTO_COMPACT_WINDOW"):
@@ -195,11 +202,8 @@ class Adviser:
                 trade,
                 stake,
             )
-        model = (
-            self._setup.model
-            or Counter(row.model for row in self._history.rows[-500:] if not row.agent).most_common(1)[0][0]
-        )
-        model = re.sub(r"-\d{8}$|\[1m\]$", "", model)
+        lately = sorted(self._trials, key=lambda session: self._history.sessions[session].rows[-1].at)
+        model = Counter(map(self._model_of, lately[-FEWEST_SESSIONS:])).most_common(1)[0][0]
         if (
             not self._is_set("CLAUDE_CODE_EFFORT_LEVEL")
             and as_object(as_object(current.get("modelSettings")).get(model)).get("effortLevel") != "low"
@@ -207,7 +211,8 @@ class Adviser:
             trade = (
                 "The model thinks less, which suits routine work and not hard problems. The share is all of its output."
             )
-            stake = sum(trial.main[trial.ttl, self._setup.window].output_usd for trial in trials) / bill
+            on_it = [trial for session, trial in self._trials.items() if self._model_of(session) == model]
+            stake = sum(trial.main[trial.ttl, self._setup.window].output_usd for trial in on_it) / bill
             yield Change(
                 "effort",
                 YOUR_CALL,
@@ -268,15 +273,15 @@ class Adviser:
 
     def saving(self, session: str) -> float:
         """The dollars that CacheLane would have saved."""
-        trial, setup = self._trials[session], self._setup
+        trial, setup = self._all[session], self._setup
         return trial.main[trial.ttl, setup.window].usd + trial.agents[setup.sub_agent_ttl, ""].usd - trial.cachelane.usd
 
     def replay(self, sessions: Collection[str]) -> dict[str, Any] | None:
         """CacheLane beside the 1-hour setting, on these sessions."""
         sums, setup = Counter[str](), self._setup
-        for trial in (self._trials[session] for session in sessions):
+        for trial in (self._all[session] for session in sessions):
             agents = trial.agents[setup.sub_agent_ttl, ""]
-            for unit in "usd", "quota":
+            for unit in ("usd", "quota") if trial.subscription else ("usd",):
                 sums[f"cachelane {unit}"] += getattr(trial.cachelane, unit)
                 for name, ttl in ("direct", trial.ttl), ("one_hour", ONE_HOUR):
                     sums[f"{name} {unit}"] += getattr(trial.main[ttl, setup.window], unit) + getattr(agents, unit)
@@ -284,12 +289,14 @@ class Adviser:
             return None
         found: dict[str, Any] = {
             "direct_usd": round(sums["direct usd"], 6),
-            "currency": "quota" if self.in_quota else "usd",
+            "currency": "quota" if self.in_quota and sums["direct quota"] else "usd",
         }
         for name in "cachelane", "one_hour":
             found[f"{name}_saves_usd"] = round(sums["direct usd"] - sums[f"{name} usd"], 6)
             found[f"{name}_saves_ratio"] = round(1 - sums[f"{name} usd"] / sums["direct usd"], 4)
-            found[f"{name}_saves_quota"] = round(1 - sums[f"{name} quota"] / sums["direct quota"], 4)
+            found[f"{name}_saves_quota"] = (
+                round(1 - sums[f"{name} quota"] / quota, 4) if (quota := sums["direct quota"]) else None
+            )
         return found | {"verdict": _verdict(found)}
 
 
@@ -307,4 +314,8 @@ def _verdict(replay: dict[str, Any]) -> str:
     if ours - setting <= least:
         return f"Claude Code's own 1-hour setting is the better advice: it would have saved {words.dollars(setting)}."
     other = words.dollars(setting) if setting > 0 else "nothing"
-    return f"CacheLane would have saved {words.dollars(ours)}. The 1-hour setting alone would have saved {other}."
+    whole = words.dollars(replay["direct_usd"])
+    return (
+        f"Of a replayed bill of {whole}, CacheLane would have saved {words.dollars(ours)}. The 1-hour setting alone "
+        f"would have saved {other}."
+    )

@@ -92,6 +92,6 @@ def read(found: list[str], models: ModelTable, progress: sources.Progress, since
                 past.listed = one.listed if is_main else {}
     if counts["torn_lines"] and not counts["records"]:
         raise CacheLaneError(
-            "this is not a Claude Code transcript: no line holds a record, as one JSON object in UTF-8"
+            f"{found[0]} is not a Claude Code transcript: no line holds a record, as one JSON object in UTF-8"
         )
     return history

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from sqlite3 import Connection
 from typing import Any, NamedTuple
 
-from cachelane.core import words
+from cachelane.core import CacheLaneError, words
 from cachelane.reports import audit, charts, tables
 from cachelane.reports.history import History
 from cachelane.store import explain, limits, meter, paths, stats, transcripts
@@ -33,7 +33,8 @@ def _rows(db: Connection, scope: stats.Scope, query: str) -> list[dict[str, Any]
 
 def _costliest(db: Connection, scope: stats.Scope) -> list[dict[str, Any]]:
     sums = (
-        "SELECT session, sum(turns) AS turns, total(paid_usd) AS paid_usd FROM totals WHERE day >= "
+        "SELECT session, sum(turns) AS turns, iif(sum(unpriced) >= sum(turns) AND NOT total(paid_usd), NULL, "
+        "total(paid_usd)) AS paid_usd FROM totals WHERE day >= "
         f"CAST(:since / {DAY} AS INTEGER)"
     )
     query = (
@@ -128,7 +129,9 @@ def audited(found: dict[str, Any]) -> Report:
 
 
 def rolled_up(found: dict[str, Any]) -> Report:
-    days = [{"day": row["day"], "paid": row["paid_usd"], "saved": row["saved_usd"]} for row in found["by_day"]]
+    days = [
+        {"day": row["day"], "paid": row["paid_usd"] or 0, "saved": row["saved_usd"] or 0} for row in found["by_day"]
+    ]
     title = f"Rollup of {words.counted(found['files'], 'export')}"
     return Report(title, tables.rollup_figures(found), charts.days(days[-366:]), tables.of_rollup(found))
 
@@ -137,6 +140,8 @@ def write(report: Report, out: str | None) -> str:
     """Returns the page's path. By default it goes to the cache folder."""
     import jinja2
 
+    if out and out.lower().endswith((".jsonl", ".xz", ".csv", ".ndjson")):
+        raise CacheLaneError(f"{out} is the name of a transcript or an export; give the page one that ends in .html")
     loader = jinja2.FileSystemLoader(os.path.dirname(__file__))
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     text = environment.get_template("page.html").render(

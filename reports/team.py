@@ -21,7 +21,7 @@ MOST_AVOIDABLE = 10
 _CAUSES = {
     "idle_expiry_usd": (turn.IDLE_EXPIRY,),
     "model_switch_usd": (turn.MODEL_SWITCH,),
-    "changed_prefix_usd": (turn.CHANGED_HEAD, turn.CHANGED_SETTINGS),
+    "changed_prefix_usd": (turn.CHANGED_HEAD, turn.CHANGED_SETTINGS, turn.LOADED),
 }
 _SUMS = "requests", "unpriced_requests", "paid_usd", "saved_usd"
 
@@ -80,7 +80,8 @@ def _merged(paths: list[str], progress: Callable[[int], object]) -> tuple[list[L
 
 
 def _sums(lines: list[Line]) -> dict[str, Any]:
-    return {name: round(sum(map(attrgetter(name), lines)), 6) + 0 for name in _SUMS}
+    sums = {name: round(sum(map(attrgetter(name), lines)), 6) + 0 for name in _SUMS}
+    return sums | dict.fromkeys(("paid_usd", "saved_usd") if sums["unpriced_requests"] and not sums["paid_usd"] else ())
 
 
 def _groups(lines: list[Line], *names: str) -> dict[Any, list[Line]]:
@@ -94,11 +95,11 @@ def rollup(paths: list[str], progress: Callable[[int], object]) -> dict[str, Any
     gc.disable()  # this makes millions of objects, and no cycles
     lines, notes = _merged(paths, progress)
     found = {"files": len(paths), **_sums(lines), "notes": notes}
-    plain = found["paid_usd"] + found["saved_usd"]
+    plain = (found["paid_usd"] or 0) + (found["saved_usd"] or 0)
     found["saved_share"] = round(found["saved_usd"] / plain, 4) if plain else 0.0
     for name in "person", "project", "model", "day":
         groups = [{name: label, **_sums(group)} for label, group in sorted(_groups(lines, name).items())]
-        found[f"by_{name}"] = groups if name == "day" else sorted(groups, key=lambda group: -group["paid_usd"])
+        found[f"by_{name}"] = groups if name == "day" else sorted(groups, key=lambda group: -(group["paid_usd"] or 0))
     avoidable = [
         {"cause": cause, "person": person, "project": project, "usd": usd}
         for (person, project), group in sorted(_groups(lines, "person", "project").items())

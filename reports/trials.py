@@ -37,6 +37,7 @@ class Setup(NamedTuple):
     sub_agent_ttl: int = FIVE_MINUTES
     window: int = 0
     has_plugin: bool = False
+    has_key: bool = False  # today, which speaks for transcripts that name no login
 
     @staticmethod
     def of(
@@ -45,7 +46,7 @@ class Setup(NamedTuple):
         """The client as the user's settings have it now."""
         ttl, sub_agent_ttl = (_TTLS[client_settings.own_ttl(current, sub_agents=which)] for which in (False, True))
         window = client_settings.own_window(current, model)
-        return Setup(subscription, model, ttl, sub_agent_ttl or FIVE_MINUTES, window, has_plugin)
+        return Setup(subscription, model, ttl, sub_agent_ttl or FIVE_MINUTES, window, has_plugin, current["has_key"])
 
 
 @dataclass
@@ -65,7 +66,9 @@ def _profile(setup: Setup, past: Past) -> Profile:
     recorded = next((row.ttl for row in reversed(past.rows) if not row.agent and row.usage.written), FIVE_MINUTES)
     # Older transcripts do not name the login, but only a subscription gets the 1-hour cache by default.
     subscription = next(
-        guess for guess in (setup.subscription, past.subscription, recorded == ONE_HOUR) if guess is not None
+        guess
+        for guess in (setup.subscription, past.subscription, recorded == ONE_HOUR and not setup.has_key)
+        if guess is not None
     )
     ttl = recorded if setup.ttl is None else setup.ttl or (ONE_HOUR if subscription else FIVE_MINUTES)
     return Profile(subscription, ttl, setup.sub_agent_ttl, setup.window, setup.model)

@@ -14,6 +14,7 @@ from cachelane.core.usage import Usage, as_object, lost_tokens
 from cachelane.formats.transcript import Reader, Step
 
 _SIGNATURE_BYTES_PER_TOKEN = 4  # the text of thinking is often left out, and its signature grows with it
+_TRAVEL_SECONDS = 5  # between a record's time and its request reaching the cache
 _REWOUND = 0.9  # a prompt this much smaller than the last, without a compaction, was rewound
 _NAMING_TOOLS = frozenset({"Skill", "Agent", "Task", "ListMcpResourcesTool", "ReadMcpResourceTool"})
 _MISS_REASONS = {
@@ -78,7 +79,7 @@ class _Thread:
         self.holding, self.carried, self.thinking = [], 0, 0
 
 
-def _cause(before: Step, last: Row, step: Step) -> tuple[str, int]:
+def _cause(before: Step, last: Row, step: Step, *, drops_thinking: bool) -> tuple[str, int]:
     """Why this request wrote again what the last one had cached, and how many tokens."""
     usage = step.billed.usage
     if step.compacted:
@@ -96,7 +97,9 @@ def _cause(before: Step, last: Row, step: Step) -> tuple[str, int]:
         (_MISS_REASONS.get(step.miss_reason, ""), step.miss_reason in _MISS_REASONS),
         (turn.CHANGED_HEAD, step.head != before.head),
         (turn.EDITED_HISTORY, usage.prompt < _REWOUND * last.context),
-        (turn.OLD_THINKING, last.thinking and not last.calls and usage.prompt < last.context),
+        (turn.LOADED, "ToolSearch" in last.calls or "Skill" in last.calls),
+        (turn.OLD_THINKING, last.thinking and not last.calls and (usage.prompt < last.context or drops_thinking)),
+        (turn.IDLE_EXPIRY, step.at - before.at > last.ttl - _TRAVEL_SECONDS),
     )
     return next((cause for cause, applies in causes if applies), turn.UNKNOWN), lost
 
@@ -151,7 +154,7 @@ class _Scan:
             else FIVE_MINUTES
         )
         if last and thread.step:
-            row.cause, lost = _cause(thread.step, last, step)
+            row.cause, lost = _cause(thread.step, last, step, drops_thinking=not model.keeps_thinking)
             if lost and model.prices:
                 row.cause_usd = DOLLARS.worth(rebuild(model, usage, lost), row.at)
             if step.compacted or row.context < 0.6 * last.context:

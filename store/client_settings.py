@@ -87,7 +87,11 @@ def personal() -> dict[str, Any]:
     """The settings that hold in every project, with only Claude Code's own variables."""
     settings = merged([layer for layer in scopes(os.sep) if layer[0] != PROJECT])
     ours = "CLAUDE_CODE_", "OTEL_", "CACHELANE_OTLP", "FORCE_PROMPT", "DISABLE_PROMPT", "ENABLE_PROMPT"
-    return settings | {"env": {name: value for name, value in sorted(settings["env"].items()) if name.startswith(ours)}}
+    is_paid = has_key(settings["env"], has_helper=bool(settings.get("apiKeyHelper")), interactive=True)
+    return settings | {
+        "has_key": is_paid,
+        "env": {name: value for name, value in sorted(settings["env"].items()) if name.startswith(ours)},
+    }
 
 
 def is_on(value: str | None) -> bool:

@@ -65,15 +65,16 @@ def note_session(db: Connection, session: str, workspace: str, transcript: str) 
 def _twin(db: Connection, turn: Turn) -> Row | None:
     """Another witness's record of this reply. The plugin is told no message id, so it is matched by its counts."""
     twin: Row | None = db.execute("SELECT * FROM turns WHERE message_id = ?", (turn.message_id,)).fetchone()
-    if twin or turn.source == "proxy" or turn.kind != "turn":
+    if twin or turn.kind not in ("turn", "side"):
         return twin
+    other = "source = 'plugin' AND message_id IS NULL" if turn.source == "proxy" else "1"
     query = (
-        "SELECT * FROM turns WHERE session = ? AND at BETWEEN ? AND ? AND kind = 'turn' AND source != ? AND input = ? "
-        "AND cache_read = ? AND cache_write_5m + cache_write_1h = ? ORDER BY message_id IS NOT NULL LIMIT 1"
+        f"SELECT * FROM turns WHERE session = ? AND at BETWEEN ? AND ? AND source != ? AND {other} AND kind = ? AND "
+        "input = ? AND cache_read = ? AND cache_write_5m + cache_write_1h = ? ORDER BY message_id IS NOT NULL LIMIT 1"
     )
     span, usage = (turn.at - _TWIN_SECONDS, turn.at + _TWIN_SECONDS), turn.usage
     counts = usage.input, usage.cache_read, usage.written
-    return next(db.execute(query, (turn.session, *span, turn.source, *counts)), None)
+    return next(db.execute(query, (turn.session, *span, turn.source, turn.kind, *counts)), None)
 
 
 def _merged(known: Row, turn: Turn) -> Turn | None:

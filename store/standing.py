@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 
-from cachelane.store import client_settings, link, network, paths
+from cachelane.core import CacheLaneError
+from cachelane.store import client_settings, files, link, network, paths
 from cachelane.store.client_settings import ANTHROPIC, BASE_URL, MANAGED
 
 TYPE_CHECKING = False
@@ -40,7 +41,7 @@ def why_unrouted(layers: Layers, env: Mapping[str, str], config: Config, upstrea
     is_plain = upstream.startswith(("http://", "https://")) and upstream.isascii() and not set(upstream) & set("@?#~ ")
     reasons = (
         (f"Claude Code reaches {client_settings.provider(env)} by its own way", client_settings.provider(env)),
-        ("a subscription login never passes through CacheLane", not has_key),
+        ("no API key is set, and a subscription login never passes through CacheLane", not has_key),
         ("features.plugin_uses_proxy is off", not config["features.plugin_uses_proxy"]),
         ("another proxy sits in front of CacheLane", _record().get("keep_base_url")),
         (f"your organisation sets the base URL, in {path}", scope == MANAGED),
@@ -115,7 +116,7 @@ class Standing:
 
         by_hand = "auto-compact is off" * (settings.get("autoCompactEnabled") is False)
         why = {
-            "pings": "a subscription is never pinged" * (not self.has_key)
+            "pings": "they need an API key" * (not self.has_key)
             or switch("keepalive.policy")
             or (plugin and proxy and "it needs the plugin or the proxy"),
             "compaction at pauses": switch("compaction.at_pauses") or plugin or by_hand,
@@ -124,6 +125,15 @@ class Standing:
             "shrinking": switch("compression.enabled") or "it needs the hooks" * (not self.has_hooks),
         }
         return dict.fromkeys(why, "`cachelane disable --all` is in force") if config["proxy.relay_only"] else why
+
+    @property
+    def problem(self) -> str:
+        """A file of settings that is being ignored."""
+        try:
+            files.parse_object(files.read_bytes(path := paths.claude("settings.json")) or b"{}", path)
+        except (CacheLaneError, OSError) as error:
+            return str(error)
+        return self.config.problem
 
     @property
     def hands(self) -> str:

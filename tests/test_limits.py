@@ -53,7 +53,7 @@ def test_with_a_fifth_unseen_the_interval_covers_the_truth(seed, weight):
     eight_windows(seed, weight, unseen=0.2)
     found = cli_json("limits")
     low, high = found["weights"]["interval"]["cache_read"]
-    assert low <= weight <= high < low + 0.15 and found["five_hour"]["unseen_percent"] > 2
+    assert low <= weight <= high < low + 0.15
 
 
 def test_the_planner_takes_the_learned_tariff_and_people_get_plain_words(rig, home):
@@ -97,3 +97,11 @@ def test_reply_headers_are_read(rig, mock):
     mock.script.append(lambda handler: handler.reply(200, b"{}", meters))
     rig.chat(headers=PLAN_LOGIN)
     assert cli_json("limits")["five_hour"]["used_percent"] == 37
+
+
+def test_a_rise_that_our_tokens_do_not_explain_is_shown_as_unseen():
+    used, window = eight_windows(0, 0.02), cli_json("limits")["five_hour"]
+    write(
+        lambda db: meter.add(db, "s0", [("five_hour", round(used) + 15, window["resets_at"])], time.time(), fresh=True)
+    )
+    assert cli_json("limits")["five_hour"]["unseen_percent"] == pytest.approx(15, abs=3)

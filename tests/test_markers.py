@@ -161,3 +161,9 @@ def test_misses_are_put_down_to_their_cause_and_a_slow_session_gets_advice(rig):
     causes = Counter(row["cause"] for row in rebuilds())
     assert causes == {"idle expiry": 3, "edited history": 1, "model switch": 1, "compaction": 1}
     assert totals()["events"] == {"cache_injected": 0, "cache_drift": 0, "ttl_advice": 1}
+
+
+def test_calls_that_share_a_system_prompt_write_it_once(rig, mock):
+    for number in range(10):
+        rig.post(json.dumps(plain_request(1000, f"Question {number}")).encode())
+    assert [usage.cache_read > 10_000 for usage in mock.api.bills] == [False] + [True] * 9

@@ -134,7 +134,7 @@ def test_a_search_finds_what_came_before_a_compaction_in_bounded_answers(config)
     found, first = (
         ask(**arguments)["content"][0]["text"] for arguments in ({"search": "needle"}, {"block_id": "toolu_s1_1"})
     )
-    assert "toolu_s1_1" in found and len(found) < 3000 and first.endswith("offset=100000.]")
+    assert found.endswith("needle") and len(found) < 3000 and first.endswith("offset=100000.]")
     assert ask(block_id="toolu_s1_1", offset=200_000)["content"][0]["text"].endswith("needle")
 
 

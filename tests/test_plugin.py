@@ -112,7 +112,7 @@ def test_a_reply_that_both_hands_see_counts_once(rig, mock):
     "raw", [b"", b"[]", b"\xff", b'{"event": "reply", "session_id": "s", "usage": 3}', b'{"event": "later"}']
 )
 def test_any_input_gets_a_harmless_answer(config, raw):
-    assert not json.loads(cli("hook", "event", stdin=raw)).keys() - {"wake_at"}
+    assert not json.loads(cli("hook", "event", stdin=raw)).keys() - {"wake_at", "step_aside"}
 
 
 def test_the_hook_carries_an_event_to_the_daemon(config):
@@ -127,5 +127,14 @@ def test_a_ping_without_counts_is_never_ordered_again_at_once(rig, output, goes_
     client = Client(rig).work(90_000)
     rig.sleep(265)
     assert client.tell("wake")["do"] == "ping"
+    assert client.tell("reply", role="subagent", model=MODEL, usage={"input_tokens": 9})["wake_at"] is None
     wake_at = client.tell("reply", role="ping", model=MODEL, usage={"output_tokens": output})["wake_at"]
     assert wake_at == (pytest.approx(rig.mock.clock.now() + 265, abs=5) if goes_on else None)
+
+
+def test_disabling_gives_the_client_its_own_ttl_back(rig):
+    set_config({"proxy.cache_ttl": "1h"})
+    client = Client(rig)
+    assert client.answer["env"] == {"CLAUDE_CODE_PROMPT_CACHE_TTL": "1h"}
+    cli("disable", "--all")
+    assert client.reply(grow=9000)["env"] == {"CLAUDE_CODE_PROMPT_CACHE_TTL": None}

@@ -55,7 +55,18 @@ def test_the_agent_sdk_goes_through(claude, mock, named_in):
     if named_in == "settings":
         write_settings({"env": variables}, claude.project / ".claude" / "settings.json")
     env = claude.env | variables if named_in == "shell" else claude.env
-    assert cli("run", "--summary", "s.json", "--", sys.executable, "-c", AGENT, binary(), env=env).startswith("done")
+    assert cli(
+        "run",
+        *["--upstream", mock.url] * (named_in == "settings"),
+        "--summary",
+        "s.json",
+        "--",
+        sys.executable,
+        "-c",
+        AGENT,
+        binary(),
+        env=env,
+    ).startswith("done")
     assert read("s.json")["requests"] == len(mock.api.bills) > 0
 
 

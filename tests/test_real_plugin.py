@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -12,14 +13,18 @@ import pytest
 from cachelane.core import EXPAND_TOOL, EXPAND_TOOLS
 from cachelane.formats.rewrite import dump
 from cachelane.installer import plugin
+from cachelane.store import config as configs
 from cachelane.store import paths
+from cachelane.store.link import Daemon
 from tests.claude_code import SUMMARY, Screen, binary, isolated, tool
 from tests.helpers import (
     DONE,
     ROOT,
     Handler,
+    Mock,
     cli,
     cli_json,
+    edit,
     read,
     results,
     set_config,
@@ -217,3 +222,26 @@ def test_after_a_clear_the_new_conversation_is_planned_and_searched(claude, mock
     }
     assert "JADE" in found and "AMBER" not in found
     assert [session["turns"] for session in cli_json("sessions")] == [3, 1]
+
+
+@isolated
+def test_commands_get_the_original_base_url(claude, mock):
+    cli("install")
+    claude.main += [[call := tool("Bash", command="printenv ANTHROPIC_BASE_URL")], DONE]
+    claude.run("Go")
+    assert results(mock.last.json)[call["id"]] == mock.url and cli_json("stats")["proxied_requests"] == 2
+
+
+@isolated
+def test_a_window_follows_a_swap_of_gateways_and_a_port_that_is_taken_meanwhile(claude, mock):
+    cli("install")
+    with Mock() as second, claude.open_window() as window:
+        window.ask("One")
+        edit(claude.settings, lambda data: data["env"].update(ANTHROPIC_BASE_URL=second.url))
+        wait_until(lambda: window.ask("Two") and second.requests)
+        sent = len(mock.requests)
+        window.ask("/clear")
+        assert window.ask("Three")["result"] == "done" and len(mock.requests) == sent
+        (link := Daemon(configs.load())).ask("stop")
+        with socket.create_server(("127.0.0.1", link.port)):
+            assert window.ask("Four")["result"] == "done" and b"Four" in second.last.raw

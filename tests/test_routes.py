@@ -185,3 +185,13 @@ def test_doctor_names_what_keeps_mods_from_loading():
     write_settings({"allowManagedModsOnly": True}, paths.claude("remote-settings.json"))
     [check] = [check for check in cli_json("doctor", status=1)["checks"] if check["status"] == "fail"]
     assert "allowManagedModsOnly" in check["detail"] and "install --proxy" in check["fix"]
+
+
+def test_a_prompt_is_routed_only_while_its_login_is_known_to_be_a_key():
+    def prompt(variables):
+        event = {"event": "prompt", "session_id": "s", "cwd": os.getcwd()}
+        return json.loads(cli("hook", "event", stdin=event, env=variables))
+
+    assert prompt(KEY) == {"step_aside": True}  # its start was lost
+    routed = {URL: start_of_the_mod(KEY)[URL]}
+    assert prompt(KEY | routed)["routed"] and prompt(routed)["env"] == {URL: None}

@@ -55,7 +55,7 @@ def test_the_exit_status_passes_through_and_the_proxy_ends():
     with pytest.raises(OSError):
         socket.create_connection(("127.0.0.1", int(said.split(":")[2].partition("/")[0])))
     assert "no reply came" in said and "cannot be run" in cli("run", "--", "no-such-program", status=127)
-    assert "name the command" in cli("run", status=1) and "not an amount" in cli("run", "--budget", "-1", "x", status=2)
+    assert "name the command" in cli("run", status=2) and "not an amount" in cli("run", "--budget", "-1", "x", status=2)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")
@@ -82,7 +82,9 @@ def test_a_key_is_never_moved_to_the_gateway_of_settings_that_may_not_be_loaded(
         call(env=(key := {"ANTHROPIC_API_KEY": "made-up"}))
         assert (len(mock.requests), len(gateway.requests)) == (1, 0)
         assert "--upstream" in call("--budget", "5", env=key, status=1)
-        call()
+        call()  # the command may load a key of its own
+        assert not gateway.requests
+        call("--upstream", gateway.url)
         assert len(gateway.requests) == 1
 
 
@@ -134,3 +136,9 @@ def test_a_collector_that_never_answers_holds_up_no_request(mock):
         }
         variables |= {"CACHELANE_OTLP": "1", "OTEL_EXPORTER_OTLP_TIMEOUT": "1000"}  # longer than `cli` would wait
         assert call(times=20, env=variables).count("200\n") == 20
+
+
+def test_a_run_inside_a_run_stays_within_the_outer_budget(mock):
+    inner = *CACHELANE, "run", "--", sys.executable, "-c", CALLER, 3
+    cli("run", "--budget", "0.01", "--", *inner, stdin=hello().body(), status=3)
+    assert len(mock.requests) == 1

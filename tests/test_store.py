@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import sqlite3
@@ -12,7 +13,7 @@ from cachelane.core.usage import Usage
 from cachelane.proxy import memory
 from cachelane.store import config as configs
 from cachelane.store import database, ledger, paths, recall, stats
-from tests.helpers import OLDER, clearing, cli, cli_json, set_config, totals
+from tests.helpers import OLDER, clearing, cli, cli_json, set_config, totals, write
 
 DAY = 86400
 
@@ -170,3 +171,11 @@ def test_memory_is_capped_and_an_evicted_conversation_comes_back_unchanged(path,
     held = rig.service.traffic.memory.lanes
     assert sum(lane.body_bytes for lane in held.values()) <= 100_000 and ("demo", "") not in held
     assert rig.work(chat, 1).usage.cache_read == cold.usage.prompt
+
+
+@pytest.mark.parametrize("sources", itertools.permutations(["proxy", "plugin", "transcript"]))
+def test_a_reply_counts_once_in_whatever_order_its_witnesses_come(sources):
+    for source in sources:
+        turn = Turn(1e9, "s", source=source, message_id=None if source == "plugin" else "m", usage=Usage(5), paid_usd=1)
+        write(lambda db, turn=turn: ledger.add_turn(db, turn))
+    assert (totals()["turns"], totals()["paid_usd"], totals()["proxied_requests"]) == (1, 1, 1)

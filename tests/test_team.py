@@ -111,3 +111,10 @@ def test_any_name_comes_back_as_it_was(name, as_csv):
     )
     [line] = export.parse(export.render([row], as_csv=as_csv), as_csv=as_csv)
     assert (line.person, line.session) == (name, name)
+
+
+def test_a_page_never_replaces_an_export():
+    assert (
+        ".html" in cli("rollup", exported("a.csv"), "--html", "a.csv", status=1)
+        and cli_json("rollup", "a.csv")["requests"]
+    )

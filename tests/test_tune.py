@@ -70,7 +70,7 @@ def test_undo_takes_back_exactly_what_was_written_and_keeps_later_edits():
     cli("tune", "--apply", "window", "suggestions")
     assert read(settings).items() >= {"promptCacheTtl": "1h", "autoCompactWindow": 200_000}.items()
     assert cli_json("tune")["settings"] == {}
-    cli("tune", "--undo")
+    assert "promptSuggestionEnabled" in cli("tune", "--undo")
     assert settings.read_bytes() == before and "nothing" in cli("tune", "--undo")
     cli("tune", "--apply")
     edit(settings, lambda data: (data["permissions"]["deny"].append("mine"), data.update(subagentPromptCacheTtl="5m")))

@@ -108,7 +108,6 @@ class PluginHand:
             event.billed = Billed(usage, usage.prompt)
         is_new = usage.prompt and (usage.input, usage.cache_read, usage.written) not in self._books.proxied
         orders = self._enter(event) if is_new else []
-        main.settled |= event.role == "ping" and not is_new  # it failed, and would be ordered again at once
         if event.agent == MAIN and self._client.has_plugin:
             orders += self._settings(main, event)
         return [*orders, self._wake(main, event.at, event.proxied)]
@@ -118,7 +117,7 @@ class PluginHand:
         thread.agent_type = event.agent_type or thread.agent_type
         record, model = books.record(event.agent, at, "plugin"), books.knowledge.models[event.model or thread.model]
         if event.role == "ping":
-            thread.model = thread.model or model.name
+            thread.model, thread.settled = thread.model or model.name, thread.compacted or thread.waiting == NOBODY
             return books.ping(record, thread, usage, FIVE_MINUTES)  # a fork's markers are always for five minutes
         is_chosen = event.agent == MAIN and bool(self._client.chosen_ttl)
         ttl = ONE_HOUR if usage.cache_write_1h else FIVE_MINUTES if usage.written else thread.ttl or FIVE_MINUTES
@@ -168,9 +167,13 @@ class PluginHand:
 
     def _settings(self, main: Thread, event: events.Replied) -> list[Order]:
         client, view, at, orders = self._client, self._view, event.at, list[Order]()
-        if client.chosen_ttl and promote.is_wanted(view.knowledge.config) and not view.budget(at).affords(NOTHING):
+        config = view.knowledge.config
+        if client.chosen_ttl and not (
+            view.is_active
+            and (config["proxy.cache_ttl"] == "1h" or (promote.is_wanted(config) and view.budget(at).affords(NOTHING)))
+        ):
             orders += self._set_ttl(0)  # which is free: a 5-minute marker reads a 1-hour entry
-        is_wanted = view.is_active and view.knowledge.config["compaction.when_large"] and WINDOW not in client.fixed
+        is_wanted = view.is_active and config["compaction.when_large"] and WINDOW not in client.fixed
         if client.chosen_window:
             if main.compacted or main.size + COMPACTION_BUFFER < client.chosen_window or not is_wanted:
                 client.chosen_window = 0
@@ -219,7 +222,7 @@ class PluginHand:
             return [Compact(), self._notice(what, saving, at, "at_pauses"), WakeAt(None)]
         if event.proxied:  # the proxy makes its own choice next, and any ping of its own moves the expiry on
             return [WakeAt(max(at, due.at) + main.ttl - tuning.PING_LEAD[main.ttl])]
-        main.settled = choice != PING
+        main.settled = True  # a ping opens the pause again, once it has come back
         return [Fork(), WakeAt(None)] if choice == PING else [WakeAt(None)]
 
     @staticmethod

@@ -43,8 +43,9 @@ class ProxyHand:
     def __init__(self, books: Books, moves: Sequence[RequestMove]) -> None:
         self._books, self._view, self._client, self._moves = books, books.view, books.client, moves
         self._begun: dict[int, _Begun] = {}  # by the plan's id
-        # For callers that mark nothing: when each head was last seen, and how our markers on first requests fared.
-        self._heads: OrderedDict[int, float] = OrderedDict()
+        # For callers that mark nothing: when each head was last seen, and what is cached of it, which all of their
+        # conversations share. Also how our markers on first requests fared.
+        self._heads: OrderedDict[int, tuple[float, list[Entry]]] = OrderedDict()
         self._ventured = self._repaid = 0
 
     def _relayed(self, agent: str) -> Relayed:
@@ -72,6 +73,8 @@ class ProxyHand:
         conversation, prompt, draft = event.conversation, event.prompt, self._draft(event)
         self._client.subscription |= event.traits.subscription
         self._presume_warm(event)
+        if not prompt.markers and (shared := self._heads.get(prompt.head_key, (0, []))[1]):
+            conversation.cache.entries = shared + [entry for entry in conversation.cache.entries if entry.block >= 0]
         if event.traits.side:
             return Send(draft.lay_out(draft.standing()) if self._view.is_active else draft.untouched())
         if event.survey:
@@ -86,7 +89,7 @@ class ProxyHand:
             plan = self._improved(draft, plan)
         else:
             conversation.shrinker.restart()  # it may hold decisions that were never stored
-        plan.no_pruning = draft.why_nothing_is_pruned
+        plan.no_pruning = "" if event.traits.foreign else draft.why_nothing_is_pruned
         return Send(plan)
 
     def _presume_warm(self, event: events.Requested) -> None:
@@ -130,7 +133,7 @@ class ProxyHand:
             return 0, 0
         first = (self._repaid + 0.5) / (self._ventured + 1)
         tail = _LIKELY if draft.at - draft.conversation.last_at < FIVE_MINUTES else first
-        return _LIKELY if draft.at - self._heads.get(draft.prompt.head_key, 0) < FIVE_MINUTES else tail, tail
+        return _LIKELY if draft.at - self._heads.get(draft.prompt.head_key, (0,))[0] < FIVE_MINUTES else tail, tail
 
     def sent(self, plan: Plan) -> None:
         conversation, prompt = plan.conversation, plan.prompt
@@ -190,7 +193,10 @@ class ProxyHand:
         record.cache_injected = int(bool(plan.markers))
         self._ventured += plan.last in plan.markers and not plan.conversation.last_at
         self._repaid += plan.lookup.hit >= 0 and self._repaid < self._ventured
-        self._heads[plan.prompt.head_key] = plan.at
+        self._heads[plan.prompt.head_key] = (
+            plan.at,
+            [entry for entry in plan.conversation.cache.entries if entry.block < 0],
+        )
         self._heads.move_to_end(plan.prompt.head_key)
         if len(self._heads) > 1000:
             self._heads.popitem(last=False)

@@ -6,8 +6,10 @@ const EVENT_MS = 3000
 const SETTINGS = ['promptCacheTtl', 'autoCompactWindow', 'autoCompactEnabled', 'modelSettings']
 
 let queue = Promise.resolve()
-let session, interactive, timer, baseUrl, instructions
-let isRouted = false
+let session, interactive, timer, instructions
+let route // the base URL that we set, and the one that it stands in for
+let hasLapsed = false
+let isAnnounced = false
 let deferred = []
 let tasks = []
 let requests = 0
@@ -28,20 +30,26 @@ function setVariable($, name, value) {
   }
 }
 
-// Puts the client back as it would be without us.
+// Puts the client back as it would be without us. A base URL that was changed since is no longer ours to restore.
 async function stepAside($) {
   timer?.cancel()
-  for (const name of ['CLAUDE_CODE_PROMPT_CACHE_TTL', 'CLAUDE_CODE_AUTO_COMPACT_WINDOW', 'ANTHROPIC_BASE_URL']) {
-    if (changed.delete(name)) await setVariable($, name, name === 'ANTHROPIC_BASE_URL' ? baseUrl : undefined)
+  hasLapsed = true
+  for (const name of ['CLAUDE_CODE_PROMPT_CACHE_TTL', 'CLAUDE_CODE_AUTO_COMPACT_WINDOW']) {
+    if (changed.delete(name)) await setVariable($, name, undefined)
   }
-  isRouted = false
+  if (route && route.ours === (await $.env.get('ANTHROPIC_BASE_URL'))) await setVariable($, 'ANTHROPIC_BASE_URL', route.before)
+  route = undefined
 }
 
-async function obey($, answer) {
+async function obey($, answer, asked) {
+  if (answer.step_aside) await stepAside($)
   for (const [name, value] of Object.entries(answer.env ?? {})) {
+    const isBaseUrl = name === 'ANTHROPIC_BASE_URL'
+    const now = await $.env.get('ANTHROPIC_BASE_URL')
+    if (isBaseUrl && now !== asked) break // the answer is about another upstream
     if ((await setVariable($, name, value ?? undefined))?.deny) break // the base URL comes last, and needs the others
     changed.add(name)
-    if (name === 'ANTHROPIC_BASE_URL') isRouted = value !== null && value !== baseUrl
+    if (isBaseUrl) route = answer.routed ? { ours: value, before: route && route.ours === now ? route.before : now } : undefined
   }
   deferred = answer.defer ?? deferred
   instructions = answer.summary_instructions ?? instructions
@@ -59,9 +67,10 @@ function tell($, event, facts = () => ({})) {
   queue = queue.then(async () => {
     const known = { event, at: (await at) / 1000, session_id: session, cwd: await $.session.root() }
     const stdin = JSON.stringify({ ...known, ...(await facts()) })
+    const asked = await $.env.get('ANTHROPIC_BASE_URL')
     const ran = await $.process.run([...COMMAND, ...EVENT], { stdin, timeoutMs: event === 'start' ? START_MS : EVENT_MS })
     const answer = JSON.parse(ran.stdout)
-    await obey($, answer)
+    await obey($, answer, asked)
     return answer
   }).catch(() => stepAside($).catch(() => {}).then(() => ({})))
   return queue
@@ -76,22 +85,34 @@ function replied($, role, model, usage, more = {}) {
   $.session.waitUntil(told)
 }
 
-async function start($) {
+async function login($) {
+  return { interactive, has_helper: !!(await $.settings.read()).apiKeyHelper }
+}
+
+// After a lapse the session is announced `again`, and its tools stay as they are.
+async function start($, again = false) {
   await queue
   await stepAside($)
+  hasLapsed = false
   session = await $.session.id()
-  baseUrl = await $.env.get('ANTHROPIC_BASE_URL')
   await tell($, 'start', async () => {
     const all = await $.settings.read()
     return {
-      interactive,
+      ...(await login($)),
       model: await $.session.model(),
-      resumed: (await $.session.turns()) > 0,
+      resumed: again || (await $.session.turns()) > 0,
       transcript: (await $.session.info()).transcriptPath,
-      tools: Object.fromEntries((await $.tool.list()).map(tool => [tool.name, 0])),
-      settings: { apiKeyHelper: !!all.apiKeyHelper, ...Object.fromEntries(SETTINGS.map(key => [key, all[key]])) },
+      tools: again && !deferred.length ? {} : Object.fromEntries((await $.tool.list()).map(tool => [tool.name, 0])),
+      settings: Object.fromEntries(SETTINGS.map(key => [key, all[key]])),
     }
   })
+}
+
+async function announcePrompt($) {
+  if (session !== (await $.session.id())) await start($) // after /clear or a resume
+  else if (hasLapsed) start($, true).catch(() => {})
+  const told = tell($, 'prompt', () => login($))
+  if (route) await told // a proxy that has died is revived, or left, before the request
 }
 
 async function surroundings($) {
@@ -126,11 +147,15 @@ export function register(on) {
     await start($)
     return next(e)
   })
+  on('classic.UserPromptSubmit', async ($, e, next) => {
+    isAnnounced = !!route // ahead of our own hook, which stops a prompt whose route leads to another program
+    if (isAnnounced) await announcePrompt($)
+    return next(e)
+  })
   on('turn.start', async ($, e, next) => {
     if (e.agentId) return next(e)
-    if (session !== (await $.session.id())) await start($) // after /clear or a resume
-    const told = tell($, 'prompt')
-    if (isRouted) await told // a proxy that has died is revived, or left, before the request
+    if (!isAnnounced) await announcePrompt($)
+    isAnnounced = false
     return next(e)
   })
   on('turn.step', async function* ($, e, next) {
