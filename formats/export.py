@@ -45,7 +45,7 @@ class Line(msgspec.Struct, gc=False):
     day: str
     project: str
     model: str
-    session: str
+    session: Annotated[str, msgspec.Meta(min_length=1)]
     requests: Count
     pings: Count
     unpriced_requests: Count

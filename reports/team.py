@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import gc
 import time
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable
+from functools import cache
 from operator import attrgetter
 from sqlite3 import Connection
 from typing import Any
@@ -56,13 +58,16 @@ def rows(db: Connection, person: str, since: float, *, hash_projects: bool) -> l
 
 def _merged(paths: list[str], progress: Callable[[int], object]) -> tuple[list[Line], list[str]]:
     kept, problems, renamed = dict[str, Line](), [], set[tuple[str, ...]]()
+    empty, label = list[str](), cache(lambda name: unicodedata.normalize("NFC", name.strip()))  # macOS splits accents
     for path in paths:
         try:
             lines = export.read(path)
         except CacheLaneError as error:
             problems.append(str(error))
             continue
+        empty += [f"{path} holds no rows."] * (not lines)
         for line in lines:
+            line.person, line.project = label(line.person), label(line.project)
             other = kept.setdefault(key := f"{line.day} {line.model} {line.session}", line)
             if other is not line:
                 kept[key] = max(
@@ -74,7 +79,7 @@ def _merged(paths: list[str], progress: Callable[[int], object]) -> tuple[list[L
     if problems:
         more = f"; and {len(problems) - 5} more" * (len(problems) > 5)
         raise CacheLaneError(f"no total is shown, because of {'; '.join(problems[:5])}{more}")
-    return list(kept.values()), [
+    return list(kept.values()), empty + [
         f"{a} and {b} exported the same sessions, which count once." for a, b in sorted(renamed)[:5]
     ]
 

@@ -47,7 +47,7 @@ def timeline(db: Connection, session: str, limit: int) -> list[dict[str, Any]]:
     """The main thread's latest requests, oldest first."""
     query = (
         "SELECT at, kind, cache_read, input + cache_write_5m + cache_write_1h AS written, pruned_blocks, cause, "
-        "compactions OR cause = 'compaction' AS compacted FROM turns WHERE session = ? AND agent = '' "
-        "AND (kind IN ('turn', 'ping') OR compactions) ORDER BY at DESC LIMIT ?"
+        "cause = 'compaction' AS compacted FROM turns WHERE session = ? AND agent = '' "
+        "AND kind IN ('turn', 'ping') ORDER BY at DESC LIMIT ?"
     )
     return [dict(row) for row in db.execute(query, (session, limit))][::-1]

@@ -132,7 +132,14 @@ def test_changing_between_the_kinds_of_install():
     assert read(settings) == {"env": {"A": "1"}}
 
 
-@pytest.mark.parametrize("line", ["cachelane statusline; my-line", "my-line | cachelane statusline"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "cachelane statusline; my-line",
+        "python -m cachelane.cli statusline; my-line",
+        "a; python -m cachelane.cli statusline",
+    ],
+)
 def test_a_status_line_that_only_mentions_us_is_not_ours(line):
     settings = write_settings(theirs := {"statusLine": {"type": "command", "command": line}})
     cli("install", "--statusline")
