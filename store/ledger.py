@@ -13,6 +13,7 @@ from cachelane.store.database import DAY, SLOT, SLOT_SUMS, TOTALS
 TURN_DAYS, MOST_TURNS, MOST_DETAILS = 90, 1_000_000, 10_000
 _TRIM_BATCH = 5000  # rows per call, so that no writer waits long
 _TWIN_SECONDS = 1800  # by which two witnesses' times for one reply can differ
+_PLUGIN_SECONDS = 10  # the same for the plugin and the proxy, which both note when a request began
 _FIELDS = (
     *("at", "session", "agent", "kind", "model", "message_id", "source", "cost_units", "baseline_units", "paid_usd"),
     *("saved_usd", "cause", "cause_usd", "drift_region", "drift_kind", "pruned_blocks", "shrunk_tokens", "expands"),
@@ -67,12 +68,14 @@ def _twin(db: Connection, turn: Turn) -> Row | None:
     twin: Row | None = db.execute("SELECT * FROM turns WHERE message_id = ?", (turn.message_id,)).fetchone()
     if twin or turn.kind not in ("turn", "side"):
         return twin
-    other = "source = 'plugin' AND message_id IS NULL" if turn.source == "proxy" else "1"
+    # The plus keeps SQLite from walking every row that has no id.
+    other = "source = 'plugin' AND +message_id IS NULL" if turn.source == "proxy" else "1"
     query = (
         f"SELECT * FROM turns WHERE session = ? AND at BETWEEN ? AND ? AND source != ? AND {other} AND kind = ? AND "
         "input = ? AND cache_read = ? AND cache_write_5m + cache_write_1h = ? ORDER BY message_id IS NOT NULL LIMIT 1"
     )
-    span, usage = (turn.at - _TWIN_SECONDS, turn.at + _TWIN_SECONDS), turn.usage
+    apart = _PLUGIN_SECONDS if turn.source == "proxy" else _TWIN_SECONDS
+    span, usage = (turn.at - apart, turn.at + apart), turn.usage
     counts = usage.input, usage.cache_read, usage.written
     return next(db.execute(query, (turn.session, *span, turn.source, turn.kind, *counts)), None)
 
