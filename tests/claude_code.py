@@ -17,6 +17,7 @@ from pathlib import Path
 
 import pytest
 
+from cachelane.store import files
 from tests.helpers import DONE, ROOT, wait_until
 
 KEY = "sk-ant-made-up-00000000000000000000"
@@ -28,13 +29,22 @@ STARTING_ENV = dict(os.environ)
 @functools.cache
 def binary():
     pattern = "node_modules/@anthropic-ai/claude-code-*/claude*"
+    PREFIX.mkdir(exist_ok=True)
+    held = files.lock(str(PREFIX / "fetching.lock"), 600)  # tests run side by side
+    try:
+        _fetch_unless_there(pattern)
+    finally:
+        os.close(held)
+    return str(min(PREFIX.glob(pattern), key=lambda path: len(str(path))))
+
+
+def _fetch_unless_there(pattern):
     if not any(PREFIX.glob(pattern)):
         if not (npm := shutil.which("npm")):
             pytest.skip("npm is missing, so Claude Code cannot be fetched")
         env = {name: value for name, value in STARTING_ENV.items() if not name.startswith(("ANTHROPIC", "CLAUDE"))}
         command = [npm, "install", "--ignore-scripts", "--prefix", PREFIX, "@anthropic-ai/claude-code"]
         subprocess.run(command, check=True, env=env, capture_output=True)
-    return str(min(PREFIX.glob(pattern), key=lambda path: len(str(path))))
 
 
 @functools.cache

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from cachelane.reports import workers
 from cachelane.store import paths
 from tests.helpers import cli, cli_json, own_files_content, write_settings
 from tests.transcripts import START, Transcript
@@ -149,3 +150,10 @@ def test_the_bound_holds_across_a_rewind(home):
     recorded.context -= 9000
     policies = cli_json("benchmark", "compare", recorded.turns(3).write(home / "t.jsonl"))["policies"]
     assert policies["clairvoyant"]["saved_pct"] > 0 and policies["cachelane"]["worst_session"] <= 1.10
+
+
+def test_work_that_is_shared_out_comes_back_whole_and_an_error_is_raised(monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 3)
+    assert dict(workers.each(abs, range(-100, 0), share=True)) == {-number: number for number in range(1, 101)}
+    with pytest.raises(ValueError, match="'x'"):
+        list(workers.each(int, ["x", "1", "2"], share=True))

@@ -15,7 +15,7 @@ from cachelane.core.config import SETTINGS
 from cachelane.store import paths
 from cachelane.store.models import load_models
 from tests.claude_code import STARTING_ENV
-from tests.helpers import ROOT, cli, free_port, hello, post, set_config
+from tests.helpers import ROOT, cli, free_port, hello, post, set_config, snapshot
 from tests.test_audit import slow_day
 
 PAGES = {path.name: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -52,7 +52,19 @@ def test_the_install_script_gives_a_working_command_outside_the_checkout(home):
     env = {name: value for name, value in os.environ.items() if "PROXY" not in name} | reaches_packages
     env.setdefault("PIP_CONFIG_FILE", os.path.join(STARTING_ENV["HOME"], ".config", "pip", "pip.conf"))
     subprocess.run([sys.executable, ROOT / "scripts" / "install"], env=env, check=True)
-    for arguments in ["doctor"], ["demo"], ["report", "--no-open"], ["uninstall", "--purge"]:
+    [packaged] = home.glob(".local/share/cachelane/venv/lib/*/site-packages/cachelane/hooks/plugin")
+    assert snapshot(packaged).keys() == {
+        packaged / path.relative_to(ROOT / "hooks" / "plugin") for path in snapshot(ROOT / "hooks" / "plugin")
+    }
+    for arguments in (
+        ["doctor"],
+        ["demo"],
+        ["audit"],
+        ["tune"],
+        ["status"],
+        ["report", "--no-open"],
+        ["uninstall", "--purge"],
+    ):
         subprocess.run([home / ".local" / "bin" / "cachelane", *arguments], check=True, capture_output=True)
 
 
