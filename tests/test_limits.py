@@ -38,7 +38,7 @@ def eight_windows(seed, read_weight, unseen=0.0):
     return write(fill)
 
 
-@pytest.mark.parametrize(("seed", "weight"), enumerate([0, 0.011, 0.04, 0.07, 0.1]))
+@pytest.mark.parametrize(("seed", "weight"), list(enumerate([0, 0.011, 0.04, 0.07, 0.1])))
 def test_the_read_weight_is_learned_from_rounded_readings(seed, weight):
     used, found = eight_windows(seed, weight), cli_json("limits")
     assert found["weights"]["cache_read"] == pytest.approx(weight, abs=0.01) and found["weights"]["cache_write"] == 1
@@ -48,7 +48,7 @@ def test_the_read_weight_is_learned_from_rounded_readings(seed, weight):
         assert sum(row["percent"] for row in window[f"by_{part}"]) == pytest.approx(round(used), abs=0.1)
 
 
-@pytest.mark.parametrize(("seed", "weight"), enumerate([0, 0.02, 0.05, 0.08, 0.1]))
+@pytest.mark.parametrize(("seed", "weight"), list(enumerate([0, 0.02, 0.05, 0.08, 0.1])))
 def test_with_a_fifth_unseen_the_interval_covers_the_truth(seed, weight):
     eight_windows(seed, weight, unseen=0.2)
     found = cli_json("limits")

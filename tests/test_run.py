@@ -3,7 +3,6 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 
 import pytest
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
@@ -100,10 +99,11 @@ def test_a_job_that_waits_six_minutes_in_a_tool_costs_less_than_direct(mock, mon
             direct.bill(body := chat.body())
             post(int(port), body, chat.headers(), path=url.partition(f":{port}")[2] + "/v1/messages")
             chat.answer(slow, "ok")
-            for _ in range(wait // 90):
-                mock.clock.skip(90)
-                time.sleep(0.1)
-                wait_until(lambda: mock.pings or mock.clock.now() - mock.requests[0].at < 265)
+            if wait:
+                wait_until(lambda: totals()["turns"])
+                mock.clock.skip(270)
+                wait_until(lambda: totals()["keepalive_counts"]["pings"])
+                mock.clock.skip(wait - 270)
 
     async def run():
         proxy = private.PrivateProxy(Config(), "", None)

@@ -173,7 +173,7 @@ def test_memory_is_capped_and_an_evicted_conversation_comes_back_unchanged(path,
     assert rig.work(chat, 1).usage.cache_read == cold.usage.prompt
 
 
-@pytest.mark.parametrize("sources", itertools.permutations(["proxy", "plugin", "transcript"]))
+@pytest.mark.parametrize("sources", list(itertools.permutations(["proxy", "plugin", "transcript"])))
 def test_a_reply_counts_once_in_whatever_order_its_witnesses_come(sources):
     for source in sources:
         turn = Turn(1e9, "s", source=source, message_id=None if source == "plugin" else "m", usage=Usage(5), paid_usd=1)
