@@ -92,13 +92,13 @@ class WithProxy(WithPlugin):
     def next_alarm(self) -> float:
         return min(super().next_alarm(), self.session.due)
 
-    def alarm(self, terms: Terms, at: float, before: str) -> None:
+    def alarm(self, terms: Terms, at: float) -> None:
         if super().next_alarm() <= at:
-            super().alarm(terms, at, before)
+            super().alarm(terms, at)
         for ping in self.tell(events.Ticked(at)):
             if isinstance(ping, Ping):
                 self.pay_bill(ping.plan.bill, at)
-                self.pinged(ping.plan.agent, at + ping.plan.ttl * (not ping.probe), before)
+                self.pinged(ping.plan.agent, at + ping.plan.ttl * (not ping.probe))
                 self.tell(events.Pinged(at, ping, 200, ping.plan.predicted))
 
     def is_full(self, step: Step, size: int) -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from cachelane.core.bill import DOLLARS, QUOTA, Bill
@@ -93,7 +93,6 @@ class Outcome:
     pings: int = 0
     compactions: int = 0
     refetches: float = 0
-    marks: dict[str, str] = field(default_factory=dict)  # what came before a request, by its row's id
 
 
 class Client:
@@ -106,10 +105,10 @@ class Client:
 
     def play(self, steps: Sequence[Step]) -> Outcome:
         for step in steps:
-            self.rest_until(step.row.at, step.row.id)
+            self.rest_until(step.row.at)
             self.request(step)
         if steps:
-            self.rest_until(steps[-1].row.at + _AFTERWARDS, "")
+            self.rest_until(steps[-1].row.at + _AFTERWARDS)
         return self.outcome
 
     def pay(self, model: Model, usage: Usage, at: float, times: float = 1) -> None:
@@ -122,7 +121,7 @@ class Client:
         for model, usage, times in bill.charges:
             self.pay(model, usage, at, times)
 
-    def rest_until(self, until: float, before: str) -> None:
+    def rest_until(self, until: float) -> None:
         if self.main and (at := self.contexts[MAIN].idle_compaction_at(self.main)) < until:
             self.compact(MAIN, self.main, at)
 
@@ -223,31 +222,29 @@ class WithPlugin(Client):
     def next_alarm(self) -> float:
         return self._wake_at
 
-    def rest_until(self, until: float, before: str) -> None:
+    def rest_until(self, until: float) -> None:
         while self.main and (at := self.next_alarm()) < until:
-            super().rest_until(at, before)
+            super().rest_until(at)
             if at == self.next_alarm():
-                self.alarm(self.main, at, before)
-        super().rest_until(until, before)
+                self.alarm(self.main, at)
+        super().rest_until(until)
 
-    def alarm(self, terms: Terms, at: float, before: str) -> None:
+    def alarm(self, terms: Terms, at: float) -> None:
         context, self._wake_at = self.contexts[MAIN], math.inf
         for order in self.tell(events.Woke(at, self.is_proxied)):
             if isinstance(order, events.Compact):
                 self.compact(MAIN, terms, at, self._output)
-                self.outcome.marks[before] = "compaction"
             elif isinstance(order, events.Fork):
                 usage = terms._replace(ttl=FIVE_MINUTES).usage(
                     context.size, context.readable(terms, at), tuning.FORK_OUTPUT
                 )
                 self.pay(terms.model, usage, at)
-                self.pinged(MAIN, at + FIVE_MINUTES, before)
+                self.pinged(MAIN, at + FIVE_MINUTES)
                 self.report("ping", MAIN, terms.model, usage, at)
 
-    def pinged(self, agent: str, until: float, before: str) -> None:
+    def pinged(self, agent: str, until: float) -> None:
         self.contexts[agent].expires = max(self.contexts[agent].expires, until)
         self.outcome.pings += 1
-        self.outcome.marks.setdefault(before, "ping")
 
     def compact(self, agent: str, terms: Terms, at: float, pending: int = 0) -> Bill:
         bill = super().compact(agent, terms, at, pending)

@@ -17,7 +17,6 @@ CONTEXT_EDITING = "context editing"
 REWRITING = "rewriting"
 COMPACTION = "compaction"
 PROBE = "probing"
-MECHANISMS = MARKERS, PROMOTION, KEEPALIVE, CONTEXT_EDITING, REWRITING, COMPACTION
 
 
 @dataclass(slots=True)

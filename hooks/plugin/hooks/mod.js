@@ -42,7 +42,6 @@ async function stepAside($) {
 }
 
 async function obey($, answer, asked) {
-  if (answer.step_aside) await stepAside($)
   for (const [name, value] of Object.entries(answer.env ?? {})) {
     const isBaseUrl = name === 'ANTHROPIC_BASE_URL'
     const now = await $.env.get('ANTHROPIC_BASE_URL')
@@ -51,6 +50,7 @@ async function obey($, answer, asked) {
     changed.add(name)
     if (isBaseUrl) route = answer.routed ? { ours: value, before: route && route.ours === now ? route.before : now } : undefined
   }
+  if (answer.step_aside) await stepAside($)
   deferred = answer.defer ?? deferred
   instructions = answer.summary_instructions ?? instructions
   if (answer.notice && !answer.do) $.ui.log(answer.notice)
