@@ -25,5 +25,5 @@ for name in sys.argv[1:] or BENCHMARKS:
     with tempfile.TemporaryDirectory() as home:
         path = os.environ["PATH"]
         os.environ.clear()
-        os.environ.update(HOME=home, PATH=path, LANG="C.UTF-8", HTTPS_PROXY="http://127.0.0.1:9")
+        os.environ.update(HOME=home, PATH=path, LANG="C.UTF-8", HTTPS_PROXY="http://127.0.0.1:9", NO_PROXY="127.0.0.1")
         print(name, json.dumps(BENCHMARKS[name](), indent=1), flush=True)

@@ -9,7 +9,7 @@ from tests.helpers import ROOT
 PYTHON = f"'{sys.executable}'"
 COMMANDS = [
     f"{PYTHON} -m pytest -v --color=yes -p no:cacheprovider tests/test_markers.py",
-    f"FORCE_COLOR=1 {PYTHON} -m ruff check --no-cache --select D1 core/files.py",
+    f"FORCE_COLOR=1 {PYTHON} -m ruff check --no-cache --select D1 store/files.py",
     'git clone --progress --no-local . "$HOME/copy"',
     "npm config ls --json",
     "npm version --json",

@@ -219,7 +219,8 @@ def _add_benchmarks(commands: Commands) -> None:
     )
 
 
-def build() -> ArgumentParser:
+def build(wanted: str = "") -> ArgumentParser:
+    """Stops once it has the `wanted` command, since building them all is a tenth of what `stats` takes."""
     parser = ArgumentParser(
         prog="cachelane", description="Lowers the bill of Claude Code, with no change to how you work."
     )
@@ -227,6 +228,8 @@ def build() -> ArgumentParser:
     commands = parser.add_subparsers(metavar="COMMAND")
     for add in _add_setup, _add_savers, _add_figures, _add_teams, _add_benchmarks, _add_settings:
         add(commands)
+        if wanted in commands.choices:
+            return parser
     commands.add_parser("statusline", help="one line for Claude Code's status bar")
     _command(commands, "mcp", "lifecycle:mcp", "the MCP server (Claude Code runs this)")
     hook = commands.add_parser("hook", help="a hook (Claude Code runs these)")
@@ -235,7 +238,7 @@ def build() -> ArgumentParser:
 
 
 def run(arguments: list[str]) -> int:
-    parser = build()
+    parser = build(arguments[0] if arguments else "")
     options = parser.parse_args(arguments)
     if "target" not in options:
         parser.print_help()

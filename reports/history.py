@@ -90,6 +90,7 @@ def read(found: list[str], models: ModelTable, progress: sources.Progress, since
             if is_main or not past.folder:
                 past.folder, past.subscription = one.folders[session], one.subscription
                 past.listed = one.listed if is_main else {}
+    gc.freeze()  # or they are all walked once more at exit
     if counts["torn_lines"] and not counts["records"]:
         raise CacheLaneError(
             f"{found[0]} is not a Claude Code transcript: no line holds a record, as one JSON object in UTF-8"
