@@ -245,3 +245,22 @@ def test_a_window_follows_a_swap_of_gateways_and_a_port_that_is_taken_meanwhile(
         (link := Daemon(configs.load())).ask("stop")
         with socket.create_server(("127.0.0.1", link.port)):
             assert window.ask("Four")["result"] == "done" and b"Four" in second.last.raw
+
+
+@isolated
+def test_a_prompt_sent_during_a_compaction_is_answered_after_it(claude, mock, home):
+    a_long_days_work(claude, mock, home)
+    with Screen(claude.env) as screen:
+
+        def slow_summary(handler):
+            if SUMMARY in handler.raw:
+                (home / "hurry").unlink(missing_ok=True)
+                claude.main.append([{"type": "text", "text": "Still here."}])
+                screen.type("Sent meanwhile")
+                screen.type("", enter=False)
+            handler.as_the_api()
+
+        mock.default = slow_summary
+        screen.type("Fetch the code")
+        screen.wait_for("Still here.")
+    assert any(b"Sent meanwhile" in request.raw and b"is being continued" in request.raw for request in mock.requests)
