@@ -96,7 +96,7 @@ def show_limits(options: Namespace) -> None:
 
 def _status(db: Connection, standing: Standing, now: float) -> dict[str, Any]:
     week = stats.summary(db, stats.Scope(since=(now // DAY - 6) * DAY))
-    windows = {kind: window for kind in meter.WINDOWS if (window := limits.standing(db, kind, now))}
+    windows = limits.standings(db, now)
     saved = (
         f"Last 7 days: {words.counted(week['turns'], 'turn')}, paid {words.dollars(week['paid_usd'])}, "
         f"{words.saving(week)}."

@@ -72,9 +72,7 @@ def _route(daemon: link.Daemon, config: Config, event: dict[str, Any], login: st
         return _direct(upstream) if link.is_ours(url, config) else {}
     address = config.changed({"proxy.port": daemon.port}).base_url
     wanted = routes.bound(address, daemon.token, upstream, network.to(upstream, env))
-    exempted = network.exempting(env, address)
-    needed = client_settings.features_for(upstream, env) | ({"NO_PROXY": exempted} if exempted else {})
-    return {**needed, BASE_URL: wanted}
+    return {**client_settings.needed_beside(address, upstream, env), BASE_URL: wanted}
 
 
 def answer(event: dict[str, Any], config: Config) -> dict[str, Any]:

@@ -32,9 +32,7 @@ def line(raw: bytes, now: float) -> str:
         found = stats.sessions(db, stats.Scope(session=session), 1)
         warmth = [words.warmth(found[0], now)] if found else []
         if readings or (found and found[0]["api_equivalent"]):
-            windows = [
-                words.limit(kind, window, now) for kind in meter.WINDOWS if (window := limits.standing(db, kind, now))
-            ]
+            windows = [words.limit(kind, window, now) for kind, window in limits.standings(db, now).items()]
             return [*(windows or ["no limit reading yet; see `cachelane limits`"]), *warmth]
         if not found:
             return ["no turns yet"]

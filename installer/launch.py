@@ -73,10 +73,9 @@ class Launch:
 
     def through(self, url: str, scratch: str) -> tuple[list[str], dict[str, str]]:
         """The command and its environment. `scratch` is a private folder that lasts as long as the command."""
-        exempted = network.exempting(self._env, url)
-        ours = client_settings.features_for(self.upstream, self._env) | ({"NO_PROXY": exempted} if exempted else {})
+        ours = client_settings.needed_beside(url, self.upstream, self._env)
         ours |= {BASE_URL: url, paths.UNDER_RUN: "1"}
-        if self._is_client and (self._overrides or exempted):
+        if self._is_client and (self._overrides or "NO_PROXY" in ours):
             path = os.path.join(scratch, "settings.json")
             files.write_atomic(
                 path, json.dumps(self._given | {"env": client_settings.variables(self._given) | ours}).encode()

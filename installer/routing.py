@@ -14,7 +14,7 @@ from typing import Any
 from cachelane.core import CacheLaneError
 from cachelane.core.config import Config, upstream_settings
 from cachelane.installer.edits import Editor
-from cachelane.store import client_settings, link, network, paths, routes
+from cachelane.store import client_settings, link, paths, routes
 from cachelane.store import config as configs
 from cachelane.store.client_settings import ANTHROPIC, BASE_URL
 
@@ -71,11 +71,8 @@ def fixed_url(config: Config, upstream: str, token: str) -> str:
 
 
 def set_route(edit: Editor, config: Config, upstream: str, token: str) -> None:
-    env = _environment(edit)
-    for name, value in client_settings.features_for(upstream, env).items():
+    for name, value in client_settings.needed_beside(config.base_url, upstream, _environment(edit)).items():
         edit.set_variable(name, value)
-    if exempted := network.exempting(env, config.base_url):
-        edit.set_variable("NO_PROXY", exempted)
     edit.set_variable(BASE_URL, fixed_url(config, upstream, token))
 
 

@@ -17,7 +17,8 @@ two sums are the cap's account and the user's figures. Where both hands see a re
               Ticked -> Ping;  Pinged -> Record
     plugin    Started -> Defer, Configure;  Prompted;  Replied -> Record, WakeAt;  Woke -> Fork | Compact, WakeAt
 
-A pause is `settled` once nothing more will be done in it. Only the thread's next request unsettles it.
+A pause is `settled` once nothing more will be done in it, or while a fork is on its way. The thread's next request
+unsettles it, and so does the fork's reply.
 """
 
 from __future__ import annotations

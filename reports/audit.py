@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
 from cachelane.core.bill import SEARCH_FEE
 from cachelane.core.models import ModelTable, Prices
 from cachelane.core.usage import TOKEN_CLASSES
+from cachelane.reports.grouping import grouped
 from cachelane.reports.history import History
 from cachelane.simulate.recorded import Row
 from cachelane.store import paths
@@ -19,13 +19,6 @@ from cachelane.store.database import SLOT
 
 LONGEST_TIMELINE, MOST_SESSIONS, MOST_TOOLS = 400, 50, 20
 CONTEXT_PARTS = "fixed_prefix", "tool_results", "thinking", "rest"
-
-
-def _grouped(rows: Iterable[Row], key: Callable[[Row], str]) -> dict[str, list[Row]]:
-    groups = defaultdict(list)
-    for row in rows:
-        groups[key(row)].append(row)
-    return groups
 
 
 def _usd(rows: list[Row]) -> float | None:
@@ -112,7 +105,7 @@ class Labels:
 
 
 def where_it_went(history: History) -> dict[str, Any]:
-    agents = _grouped(
+    agents = grouped(
         (row for row in history.rows if row.agent), lambda row: history.agent_types.get(row.agent, "sub-agent")
     )
     return {
@@ -142,9 +135,9 @@ def bill(history: History, models: ModelTable) -> dict[str, Any]:
         "unpriced_requests": len([row for row in rows if row.usd is None]),
         "usd_by_token_class": usd,
         "fees_usd": round(SEARCH_FEE * sum([row.usage.searches for row in rows if row.usd]), 6),
-        "by_model": _by("model", _grouped(rows, lambda row: row.model)),
-        "by_project": _by("project", _grouped(rows, lambda row: labels.projects[row.session])),
-        "by_day": _by("day", _grouped(rows, labels.day)),
+        "by_model": _by("model", grouped(rows, lambda row: row.model)),
+        "by_project": _by("project", grouped(rows, lambda row: labels.projects[row.session])),
+        "by_day": _by("day", grouped(rows, labels.day)),
         **where_it_went(history),
         "rebuilds_by_cause": [
             {"cause": cause, "count": times[cause], "usd": round(usd, 6)} for cause, usd in cost.most_common()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from cachelane.core import CacheLaneError, words
 from cachelane.reports import audit, charts, tables
 from cachelane.reports.history import History
-from cachelane.store import explain, limits, meter, paths, stats, transcripts
+from cachelane.store import explain, limits, paths, stats, transcripts
 from cachelane.store.database import DAY, SLOT
 
 MOST_DAYS, LIMIT_DAYS = 90, 14
@@ -75,7 +75,7 @@ def recorded(db: Connection, scope: stats.Scope, past: History) -> Report:
     )
     costliest, now = _costliest(db, scope), time.time()
     read = next((past.sessions[row["session_id"]].rows for row in costliest if row["session_id"] in past.sessions), [])
-    windows = [(kind, window) for kind in meter.WINDOWS if (window := limits.standing(db, kind, now))]
+    windows = limits.standings(db, now).items()
     figures = [
         (f"{words.WINDOW_NAMES[kind].capitalize()} limit", words.limit(kind, window, now).partition(" ")[2])
         for kind, window in windows

@@ -5,7 +5,6 @@ from __future__ import annotations
 import gc
 import time
 import unicodedata
-from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
 from operator import attrgetter
@@ -16,6 +15,7 @@ from cachelane.core import CacheLaneError, turn, words
 from cachelane.core.usage import TOKEN_CLASSES
 from cachelane.formats import export
 from cachelane.formats.export import AVOIDABLE, Line
+from cachelane.reports.grouping import grouped
 from cachelane.store import files
 from cachelane.store.database import SLOT
 
@@ -89,13 +89,6 @@ def _sums(lines: list[Line]) -> dict[str, Any]:
     return sums | dict.fromkeys(("paid_usd", "saved_usd") if sums["unpriced_requests"] and not sums["paid_usd"] else ())
 
 
-def _groups(lines: list[Line], *names: str) -> dict[Any, list[Line]]:
-    groups, key = defaultdict(list), attrgetter(*names)
-    for line in lines:
-        groups[key(line)].append(line)
-    return groups
-
-
 def rollup(paths: list[str], progress: Callable[[int], object]) -> dict[str, Any]:
     gc.disable()  # this makes millions of objects, and no cycles
     lines, notes = _merged(paths, progress)
@@ -103,11 +96,11 @@ def rollup(paths: list[str], progress: Callable[[int], object]) -> dict[str, Any
     plain = (found["paid_usd"] or 0) + (found["saved_usd"] or 0)
     found["saved_share"] = round(found["saved_usd"] / plain, 4) if plain else 0.0
     for name in "person", "project", "model", "day":
-        groups = [{name: label, **_sums(group)} for label, group in sorted(_groups(lines, name).items())]
+        groups = [{name: label, **_sums(group)} for label, group in sorted(grouped(lines, attrgetter(name)).items())]
         found[f"by_{name}"] = groups if name == "day" else sorted(groups, key=lambda group: -(group["paid_usd"] or 0))
     avoidable = [
         {"cause": cause, "person": person, "project": project, "usd": usd}
-        for (person, project), group in sorted(_groups(lines, "person", "project").items())
+        for (person, project), group in sorted(grouped(lines, attrgetter("person", "project")).items())
         for column, cause in AVOIDABLE.items()
         if (usd := round(sum(map(attrgetter(column), group)), 6))
     ]

@@ -6,7 +6,7 @@ import os
 import sys
 
 from cachelane.core import CacheLaneError
-from cachelane.store import files, paths
+from cachelane.store import files, network, paths
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -123,6 +123,12 @@ def features_for(upstream: str, env: Mapping[str, str]) -> dict[str, str]:
     """The variables to set with our base URL. Behind a gateway those features were off, and it may refuse them."""
     wanted = HINT_HEADERS | (RESTORED_FEATURES if upstream == ANTHROPIC else {})
     return {name: value for name, value in wanted.items() if not env.get(name)}
+
+
+def needed_beside(address: str, upstream: str, env: Mapping[str, str]) -> dict[str, str]:
+    """Those variables, and any NO_PROXY that keeps requests for the proxy's address from an outbound one."""
+    exempted = network.exempting(env, address)
+    return features_for(upstream, env) | ({"NO_PROXY": exempted} if exempted else {})
 
 
 def own_ttl(settings: Mapping[str, Any], *, sub_agents: bool = False) -> str:

@@ -57,6 +57,11 @@ def standing(db: Connection, kind: str, now: float) -> dict[str, Any] | None:
     }
 
 
+def standings(db: Connection, now: float) -> dict[str, dict[str, Any]]:
+    """Of each window that has been read."""
+    return {kind: found for kind in WINDOWS if (found := standing(db, kind, now))}
+
+
 def _used(db: Connection, start: float, end: float) -> list[Row]:
     """Whole quarter hours come from their sums, and only the first one from its turns."""
     first, names = math.ceil(start / SLOT), "session, model, agent_type"

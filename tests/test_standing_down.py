@@ -134,7 +134,7 @@ def test_damaged_state_stops_nothing_and_doctor_names_it(rig, damage):
     assert (totals()["turns"], totals()["fallbacks"]) == (12, 0) and "was damaged" in cli("doctor", status=1)
 
 
-def test_a_field_from_a_later_release_is_ignored(rig):
+def test_a_state_with_an_unknown_field_costs_no_rewrite(rig):
     chat = rig.chat(8)
     cold = rig.come_back(chat)
     rig._stop()
