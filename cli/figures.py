@@ -87,7 +87,6 @@ def _print_plan(turn: dict[str, Any]) -> None:
     terminal.say(
         "", f"Left out of this request: {turn['pruned_tokens']:,} tokens pruned, {turn['shrunk_tokens']:,} shrunk."
     )
-    terminal.say(*(f"This turn {decision}." for decision in turn["decisions"]))
     blocks = (
         (
             block["id"],
@@ -115,6 +114,7 @@ def show_turn(options: Namespace) -> None:
     if turn["cause"]:
         drift = f" ({turn['drift_kind']})" * bool(turn["drift_kind"])
         terminal.say(f"The cache was written again, for {words.dollars(turn['cause_usd'])}: {turn['cause']}{drift}.")
+    terminal.say(*(f"This turn {decision}." for decision in turn.get("decisions", ())))
     predicted = turn.get("predicted", {})
     rows = (
         (

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from cachelane.core.meter import PUBLISHED, Weights
-from cachelane.core.models import Model
-from cachelane.core.usage import Usage
+from cachelane.core.meter import PUBLISHED, Weights, quota
+from cachelane.core.models import UNPRICED, Model, Prices
+from cachelane.core.usage import TOKEN_CLASSES, Usage
 
 SEARCH_FEE = 0.01  # dollars
 
@@ -38,16 +40,17 @@ class Bill:
     def __sub__(self, other: Bill) -> Bill:
         return self + other * -1
 
-    def units(self) -> float:
-        """The input bill, counted in each model's own uncached input tokens."""
-        total = 0.0
-        for model, usage, times in self.charges:
-            prices = model.prices_for(usage, float("inf"))
-            total += times * prices.of_prompt(usage) / prices.input
-        return total
-
 
 NOTHING = Bill()
+
+
+def _per_million_for_prompt(prices: Prices, usage: Usage) -> float:
+    return (
+        usage.input * prices.input
+        + usage.cache_read * prices.read
+        + usage.cache_write_5m * prices.write_5m
+        + usage.cache_write_1h * prices.write_1h
+    )
 
 
 class Tariff(NamedTuple):
@@ -56,19 +59,71 @@ class Tariff(NamedTuple):
     weights: Weights | None = None
 
     def price(self, model: Model, usage: Usage, at: float) -> float:
-        prices, weights = model.prices_for(usage, at), self.weights
-        if weights:
-            tokens: float = (
-                usage.input + usage.written + usage.cache_read * weights.read + usage.output * weights.output
-            )
+        prices = model.prices_for(usage, at)
+        if self.weights:
+            tokens = quota(self.weights, usage.input + usage.written, usage.cache_read, usage.output)
             return tokens * prices.input / 1e6
-        return (prices.of_prompt(usage) + usage.output * prices.output) / 1e6 + usage.searches * SEARCH_FEE
+        per_million = _per_million_for_prompt(prices, usage) + usage.output * prices.output
+        return per_million / 1e6 + usage.searches * SEARCH_FEE
 
     def worth(self, bill: Bill, at: float) -> float:
         return sum([times * self.price(model, usage, at) for model, usage, times in bill.charges])
 
 
-DOLLARS, QUOTA = Tariff(), Tariff(PUBLISHED)
+DOLLARS = Tariff()
+QUOTA = Tariff(PUBLISHED)
+
+
+def input_token_price(model: Model, usage: Usage, at: float) -> float:
+    """Dollars for one uncached input token of this request."""
+    return model.prices_for(usage, at).input / 1e6
+
+
+def prompt_price(model: Model, usage: Usage, at: float) -> float:
+    return _per_million_for_prompt(model.prices_for(usage, at), usage) / 1e6
+
+
+def output_price(model: Model, usage: Usage, at: float) -> float:
+    return usage.output * model.prices_for(usage, at).output / 1e6
+
+
+def dollars_by_class(requests: Iterable[tuple[Model, Usage, float]]) -> dict[str, float]:
+    """Of requests, each with its time. Those at the same prices are summed first, which is far quicker."""
+    by_prices: dict[Prices, list[Usage]] = {}
+    for model, usage, at in requests:
+        by_prices.setdefault(model.prices_for(usage, at), []).append(usage)
+    dollars = dict.fromkeys(TOKEN_CLASSES, 0.0)
+    for prices, usages in by_prices.items():
+        rates = prices.input, prices.read, prices.write_5m, prices.write_1h, prices.output
+        for name, rate, counts in zip(TOKEN_CLASSES, rates, zip(*usages, strict=True), strict=False):
+            dollars[name] += sum(counts) * rate / 1e6
+    return dollars
+
+
+def output_in_input_tokens(model: Model, usage: Usage, tokens: float) -> float:
+    """What this much output costs, counted in the request's uncached input tokens."""
+    prices = model.prices_for(usage, math.inf)
+    return tokens * prices.output / prices.input
+
+
+def in_input_tokens(bill: Bill) -> float:
+    """The input side of a bill, counted in each model's own uncached input tokens."""
+    total = 0.0
+    for model, usage, times in bill.charges:
+        prices = model.prices_for(usage, math.inf)
+        total += times * _per_million_for_prompt(prices, usage) / prices.input
+    return total
+
+
+def reads_per_rewrite(model: Model, usage: Usage) -> float:
+    """How often a prefix can be read for the price of writing it once."""
+    prices = model.prices_for(usage, math.inf)
+    return prices.write_5m / prices.read if prices.read else math.inf
+
+
+def rewrite_price(token_price: float, tokens: int, *, long: bool) -> float:
+    """For a stored turn, of which only the price of one uncached input token is kept."""
+    return token_price * tokens * (UNPRICED.write_1h if long else UNPRICED.write_5m)
 
 
 def rebuild(model: Model, usage: Usage, tokens: int) -> Bill:

@@ -61,7 +61,7 @@ SETTINGS: dict[str, tuple[Any, Rule]] = {
     "compaction.at_pauses": (True, _SWITCH),
     "compaction.when_large": (True, _SWITCH),
     "tools.defer": (True, _SWITCH),
-    "features.plugin_uses_proxy": (True, _SWITCH),
+    "features.change_context": (True, _SWITCH),
     "features.auto_proxy": (True, _SWITCH),
     "compression.enabled": (True, _SWITCH),
     **{f"compression.{name}": (True, _SWITCH) for name in SHRINKERS},
@@ -114,8 +114,16 @@ class Config:
         return {key: self[key] for key in (*UPSTREAM_KEYS, "proxy.port")}
 
     @property
+    def may_change_context(self) -> bool:
+        return bool(self["features.change_context"] and not self["proxy.relay_only"])
+
+    @property
+    def may_prune(self) -> bool:
+        return bool(self.may_change_context and self["pruner.enabled"])
+
+    @property
     def shrinkers(self) -> list[str]:
-        enabled = self["compression.enabled"] and not self["proxy.relay_only"]
+        enabled = self.may_change_context and self["compression.enabled"]
         return [name for name in SHRINKERS if enabled and self[f"compression.{name}"]]
 
 

@@ -27,14 +27,6 @@ class Prices(NamedTuple):
     write_1h: float
     read: float
 
-    def of_prompt(self, usage: Usage) -> float:
-        return (
-            usage.input * self.input
-            + usage.cache_read * self.read
-            + usage.cache_write_5m * self.write_5m
-            + usage.cache_write_1h * self.write_1h
-        )
-
 
 # A model without a price is planned with the dearest reads, which makes pings rarest.
 UNPRICED = Prices(1, 5, 1.25, 2, 0.1)

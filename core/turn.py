@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from cachelane.core.bill import DOLLARS, Bill
+from cachelane.core.bill import DOLLARS, Bill, in_input_tokens, input_token_price, output_in_input_tokens
 from cachelane.core.models import Model, ModelTable
 from cachelane.core.usage import NO_USAGE, Billed, Usage
 
@@ -61,27 +61,30 @@ class Turn:
     warm_until: float = 0
     detail: dict[str, Any] | None = None
 
-    def priced(self, model: Model, usage: Usage, plain: Bill | None = None) -> Turn:
-        """`plain` is what plain Claude Code would have paid in its place; by default, the same."""
+    def set_prices(self, model: Model, usage: Usage, plain: Bill) -> None:
+        """`plain` is what plain Claude Code would have paid in its place."""
         paid = Bill.of(model, usage)
-        plain = paid if plain is None else plain
         caused_output = usage.output - sum([charge.usage.output * charge.times for charge in plain.charges])
-        prices = model.prices_for(usage, self.at)
-        self.model, self.usage, self.token_usd = model.name, usage, prices.input / 1e6
-        self.cost_units = paid.units() + max(0, caused_output) * prices.output / prices.input
-        self.baseline_units = plain.units() + max(0, -caused_output) * prices.output / prices.input
-        self.paid_usd = self.saved_usd = None
+        caused_units = output_in_input_tokens(model, usage, caused_output)
+        self.model = model.name
+        self.usage = usage
+        self.token_usd = input_token_price(model, usage, self.at)
+        self.cost_units = in_input_tokens(paid) + max(0, caused_units)
+        self.baseline_units = in_input_tokens(plain) + max(0, -caused_units)
+        self.paid_usd = None
+        self.saved_usd = None
         if model.prices:
             self.paid_usd = DOLLARS.worth(paid, self.at)
             self.saved_usd = DOLLARS.worth(plain, self.at) - self.paid_usd
-        return self
 
     def with_extras(self, billed: Billed, models: ModelTable) -> list[Turn]:
         """This turn, and one more for each piece of work that was billed beside it."""
         turns = [self]
         for number, (name, usage) in enumerate(billed.extras):
             extra = Turn(self.at, self.session, self.agent, "extra", source=self.source, agent_type=self.agent_type)
-            identity = self.message_id and f"{self.message_id} {number}"
-            extra = replace(extra, message_id=identity, subscription=self.subscription)
-            turns.append(extra.priced(models[name or self.model], usage))
+            extra.message_id = self.message_id and f"{self.message_id} {number}"
+            extra.subscription = self.subscription
+            model = models[name or self.model]
+            extra.set_prices(model, usage, Bill.of(model, usage))
+            turns.append(extra)
         return turns

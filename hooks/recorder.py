@@ -10,13 +10,12 @@ from pathlib import Path
 from sqlite3 import Connection
 from typing import IO, Any
 
-from cachelane.core.bill import Bill
 from cachelane.core.models import ModelTable
-from cachelane.core.prompt import CHARS_PER_TOKEN
-from cachelane.core.turn import Turn
+from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR
 from cachelane.formats import transcript
-from cachelane.planner.shrinkers import removed_by_hook
-from cachelane.store import client_settings, database, ledger, paths, transcripts
+from cachelane.planner.accounting import entry
+from cachelane.planner.accounting.observed import NO_PREVIOUS, Observed, Previous, Role, Sending
+from cachelane.store import client_settings, database, ledger, mod_report, paths, transcripts
 from cachelane.store.models import load_usable_models
 
 BATCH_BYTES = 4 << 20  # read per transaction, so that the daemon never waits long for the database
@@ -34,42 +33,55 @@ def _whole_lines(file: IO[bytes], most: int) -> Iterator[bytes]:
             return
 
 
-def _turn(step: transcript.Step, session: str, models: ModelTable, carried: int, new: int) -> Turn:
-    """`carried` and `new` are the tokens that the post-tool hook kept out of earlier turns, and of this one."""
-    usage, model = step.billed.usage, models.serving(step.first.requestedModel or "", step.model)
-    turn, plain = Turn(step.at, session, step.agent, message_id=step.id, source="transcript", shrunk_tokens=new), usage
-    if carried or new:
-        read = carried if usage.cache_read > usage.written else 0
-        tier = "cache_write_1h" if usage.cache_write_1h else "cache_write_5m"
-        plain = usage._replace(
-            cache_read=usage.cache_read + read, **{tier: getattr(usage, tier) + carried + new - read}
-        )
-    return turn.priced(model, usage, Bill.of(model, plain))
+def _observed(step: transcript.Step, session: str, models: ModelTable, previous: Previous) -> Observed:
+    usage = step.billed.usage
+    ttl = ONE_HOUR if usage.cache_write_1h else FIVE_MINUTES
+    sent = Sending(models.serving(step.first.requestedModel or "", step.model), ttl)
+    return Observed(
+        at=step.at,
+        session=session,
+        agent=step.agent,
+        source="transcript",
+        role=Role.TURN,
+        billed=step.billed,
+        sent=sent,
+        plain=sent,
+        previous=previous._replace(was_compacted=bool(step.compacted)),
+        message_id=step.id,
+    )
 
 
-def _position(db: Connection, path: Path) -> tuple[int, int]:
-    row = db.execute("SELECT position, carried FROM transcripts WHERE path = ?", (str(path),)).fetchone()
-    return (row[0], row[1]) if row and row[0] <= path.stat().st_size else (0, 0)
+def _previous(db: Connection, session: str, step: transcript.Step) -> Previous:
+    row = ledger.turn_before(db, session, step.agent, step.at)
+    if not row:
+        return NO_PREVIOUS
+    ttl = ONE_HOUR if row["cache_write_1h"] else FIVE_MINUTES
+    cached = row["cache_read"] + row["cache_write_5m"] + row["cache_write_1h"]
+    return Previous(model=row["model"], ttl=ttl, cached=cached, warm_until=row["at"] + ttl)
+
+
+def _position(db: Connection, path: Path) -> int:
+    row = db.execute("SELECT position FROM transcripts WHERE path = ?", (str(path),)).fetchone()
+    return int(row[0]) if row and row[0] <= path.stat().st_size else 0
 
 
 def _record_batch(path: Path, session: str, models: ModelTable, reader: transcript.Reader, db: Connection) -> bool:
     """Whether there may be more to read."""
-    start, carried = _position(db, path)
-    oldest, agent_type = ledger.trimmed_until(db), transcript.agent_type(str(path))
+    start = _position(db, path)
+    oldest = ledger.trimmed_until(db)
+    agent_type = transcript.agent_type(str(path))
     with path.open("rb") as file:
         file.seek(start)
         for step in reader.steps(_whole_lines(file, BATCH_BYTES)):
-            noted = [part for part in step.added if b"[cachelane: " in bytes(part.content)]
-            new = sum(removed_by_hook(block.text) for block in transcript.read_blocks("user", noted)) // CHARS_PER_TOKEN
-            carried *= not step.compacted
-            if step.at > oldest:
-                turn = _turn(step, session, models, carried, new)
-                turn.subscription, turn.agent_type = bool(reader.subscription), agent_type * bool(step.agent)
-                for each in turn.with_extras(step.billed, models):
-                    ledger.add_turn(db, each)
-            carried += new
+            if step.at <= oldest:
+                continue
+            observed = _observed(step, session, models, _previous(db, session, step))
+            observed.subscription = bool(reader.subscription)
+            observed.agent_type = agent_type if step.agent else ""
+            for turn in entry.enter(observed, models).turns:
+                ledger.add_turn(db, turn)
         end = file.tell()
-    db.execute("INSERT OR REPLACE INTO transcripts VALUES (?, ?, ?, ?)", (str(path), end, carried, time.time()))
+    db.execute("INSERT OR REPLACE INTO transcripts VALUES (?, ?, 0, ?)", (str(path), end, time.time()))
     return end - start >= BATCH_BYTES
 
 
@@ -85,5 +97,6 @@ def record(payload: dict[str, Any], *, with_transcript: bool) -> None:
         for file in filter(Path.is_file, map(Path, transcripts.with_sub_agents(path))):
             while writer.write(partial(_record_batch, file, session, models, transcript.Reader())):
                 time.sleep(0.02)  # lets a waiting writer in
+        writer.write(lambda db: mod_report.note_prompted(db, session, time.time()))
         writer.write(lambda db: ledger.trim(db, time.time(), client_settings.transcript_days()))
     writer.close()

@@ -60,6 +60,11 @@ class Budget(NamedTuple):
         )
 
 
+def cheapest(budget: Budget, default: Option[T], options: Iterable[Option[T]]) -> Option[T]:
+    """What would be chosen if there were no cap."""
+    return min([default, *options], key=budget.worth)
+
+
 def choose(budget: Budget, default: Option[T], options: Iterable[Option[T]]) -> Option[T]:
     """The cheapest option that the cap allows. The default is always allowed, and so is whatever risks no more."""
     best, least = default, None

@@ -65,7 +65,7 @@ class Draft:
     @property
     def why_nothing_is_pruned(self) -> str:
         mechanism = lessons.CONTEXT_EDITING if self.conversation.model.checks_prefix else lessons.REWRITING
-        if not self.config["pruner.enabled"]:
+        if not self.config.may_prune:
             return "pruning is off"
         if not self.allows(mechanism):
             return f"{mechanism} has stood down"

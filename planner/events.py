@@ -4,15 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 
 from cachelane.core.prompt import Prompt
 from cachelane.core.reply import Reply
 from cachelane.core.turn import Turn
 from cachelane.core.usage import Billed, Usage
+from cachelane.planner.accounting.observed import Role
 from cachelane.planner.draft import Survey
-from cachelane.planner.state import Conversation, Ping, Plan, Traits
+from cachelane.planner.state import Conversation, Ping, Plan, Switches, Traits
 
-NO_ANSWER, TIMED_OUT = 0, 1  # in place of an HTTP status
+# In place of an HTTP status:
+NO_ANSWER = 0
+TIMED_OUT = 1
+
+KEY = "key"
+SUBSCRIPTION = "subscription"
 
 
 @dataclass(slots=True)
@@ -96,51 +103,100 @@ class Forgotten(Event):
 
 
 @dataclass(slots=True)
-class Started(Event):
-    subscription: bool
-    model: str
-    ttl: int
-    window: int = 0
-    tools: Mapping[str, int] = field(default_factory=dict)  # to their size in bytes, or 0 if that is unknown
-    fixed: tuple[str, ...] = ()
-    resumed: bool = False
-    never_compacts: bool = False  # the user has turned auto-compaction off
+class Facts:
+    """What the client says of itself as an event goes out. Where a field is None, what it said before stands."""
+
+    login: str | None = None  # KEY, SUBSCRIPTION, or anything else for one in doubt
+    ttl: int | None = None  # that the user chose, or 0 for the login's default
+    compacts_at: int | None = None
+    switches: Switches | None = None
+    has_short_pings: bool | None = None
+    held: frozenset[str] | None = None  # the settings that the mod has overridden
+    model: str = ""
+    size: int | None = None  # of the main conversation; 0 if the client cannot tell
+    setup: str = ""  # a hash of the window, model and settings that a request would be sent from
 
 
 @dataclass(slots=True)
-class Prompted(Event):
+class Told(Event):
+    facts: Facts
+
+
+@dataclass(slots=True)
+class Started(Told):
+    tools: Mapping[str, int] = field(default_factory=dict)  # to their size in bytes, or 0 if that is unknown
+    resumed: bool = False
+
+
+@dataclass(slots=True)
+class Prompted(Told):
     """The user sent a prompt."""
 
-    proxied: bool = False
-
 
 @dataclass(slots=True)
-class Rested(Event):
+class Rested(Told):
     """A turn is over, however it ended."""
 
-    proxied: bool = False
     awaited: bool = False  # a background sub-agent or task
 
 
-@dataclass(slots=True)
-class Replied(Event):
-    """`at` is when the request began, which is when the cache's clock starts."""
+class Outcome(Enum):
+    DONE = "done"
+    SKIPPED = "skipped"
+    FAILED = "failed"
 
-    role: str  # "main", "subagent", "compaction" or "ping"
+
+@dataclass(slots=True)
+class Replied(Told):
+    """A reply, or how a ping or a compaction ended. `at` is when it began, which is when the cache's clock starts."""
+
+    role: Role
     agent: str
     model: str
     billed: Billed
     calls: tuple[str, ...] = ()
     agent_type: str = ""
-    proxied: bool = False
+    effort: str = ""
+    outcome: Outcome = Outcome.DONE
+    client_usd: float = 0  # what the client counted for a compaction, whose retries report no usage
+    is_empty: bool = False  # a summary that says nothing
 
 
 @dataclass(slots=True)
-class Woke(Event):
-    proxied: bool = False
-    busy: bool = False  # a request of the main thread is in flight
+class Woke(Told):
+    busy: frozenset[str] = frozenset()  # the threads that have a request in flight
+    agents: frozenset[str] | None = None  # the sub-agents that are still at work, if the client says
     awaited: bool = False  # a sub-agent, a question or a background task
-    held: bool = False  # by a draft in the prompt box, or a command that runs in the background
+    is_occupied: bool = False  # by a draft in the prompt box, or a command that runs in the background
+
+
+class Cause(Enum):
+    """Why the client hands over a thread's history."""
+
+    LOOK = "look"
+    PRUNE = "prune"
+    FULL = "full"
+    IDLE = "idle"
+    USER = "user"
+    PLUGIN = "plugin"
+
+
+@dataclass(slots=True)
+class Consulted(Told):
+    """The client is about to compact a thread, unless the answer says otherwise."""
+
+    cause: Cause
+    agent: str
+
+
+@dataclass(slots=True)
+class Printed(Event):
+    """A command's output, as every settings hook has left it, and before it enters the history."""
+
+    agent: str
+    command: str
+    output: str
+    is_last_word: bool | None  # whether no other mod reads it after us; None until the client has shown
 
 
 # From the hooks
@@ -150,7 +206,6 @@ class Woke(Event):
 class Hinted(Event):
     cold: bool = False
     delegating: bool = False
-    subscription: bool = False
 
 
 @dataclass(slots=True)
@@ -178,7 +233,7 @@ class Record:
 
 @dataclass(slots=True)
 class Explain:
-    """`explanation.describe` can add the plan's reasons to this record, for whoever keeps them."""
+    """`explanation.add_to` can add the plan's reasons to this record, for whoever keeps them."""
 
     turn: Turn
     plan: Plan
@@ -191,13 +246,38 @@ class WakeAt:
 
 
 @dataclass(slots=True)
-class Fork:
-    pass
+class KeepWarm:
+    """A ping from inside the client. A short one asks for a single token."""
+
+    agent: str
+    is_short: bool
 
 
 @dataclass(slots=True)
 class Compact:
     pass
+
+
+@dataclass(slots=True)
+class GuideSummary:
+    """Tell the summariser what to keep, and the model how to get the rest back."""
+
+
+@dataclass(slots=True)
+class Cancel:
+    """Leave the history as it is."""
+
+
+@dataclass(slots=True)
+class OfferOutput:
+    """Report each command's output from this many characters up; None for none."""
+
+    least: int | None
+
+
+@dataclass(slots=True)
+class ReplaceOutput:
+    text: str
 
 
 @dataclass(slots=True)
@@ -208,8 +288,7 @@ class Defer:
 @dataclass(slots=True)
 class Configure:
     setting: str
-    value: str | int
-    restores: bool = False  # it is the client's own value
+    value: str | int | None  # None gives the client its own back
 
 
 @dataclass(slots=True)
@@ -217,4 +296,20 @@ class Notice:
     text: str
 
 
-Order = Send | Resend | Record | Explain | Ping | WakeAt | Fork | Compact | Defer | Configure | Notice
+Order = (
+    Send
+    | Resend
+    | Record
+    | Explain
+    | Ping
+    | WakeAt
+    | KeepWarm
+    | Compact
+    | GuideSummary
+    | Cancel
+    | Defer
+    | Configure
+    | OfferOutput
+    | ReplaceOutput
+    | Notice
+)

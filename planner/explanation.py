@@ -9,6 +9,7 @@ from typing import Any
 from cachelane.core.cache import NOWHERE
 from cachelane.core.config import Config
 from cachelane.core.prompt import ONE_HOUR, Use
+from cachelane.core.turn import Turn
 from cachelane.core.usage import TOKEN_CLASSES, Usage
 from cachelane.planner.protection import Protection
 from cachelane.planner.state import Plan
@@ -67,7 +68,6 @@ def describe(config: Config, plan: Plan, predicted: Usage) -> dict[str, Any]:
     return {
         "regions": _regions(plan),
         "markers": _markers(plan),
-        "decisions": list(plan.reasons),
         "no_pruning": plan.no_pruning,
         "predicted": dict(zip(TOKEN_CLASSES[:4], predicted, strict=False)),
         "results": Counter(map(state, prompt.uses)),
@@ -77,3 +77,8 @@ def describe(config: Config, plan: Plan, predicted: Usage) -> dict[str, Any]:
         ),
         "top_blocks": [entry(use) for use in heapq.nlargest(TOP_BLOCKS, prompt.uses, key=size)],
     }
+
+
+def add_to(record: Turn, config: Config, plan: Plan, predicted: Usage) -> None:
+    remarks = record.detail["decisions"] if record.detail else []
+    record.detail = describe(config, plan, predicted) | {"decisions": [*remarks, *plan.reasons]}

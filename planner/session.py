@@ -15,10 +15,11 @@ two sums are the cap's account and the user's figures. Where both hands see a re
 
     proxy     Requested -> Send;  Sent;  [Failed -> Resend];  Accepted, Answered -> Record  |  Dropped
               Ticked -> Ping;  Pinged -> Record
-    plugin    Started -> Defer, Configure;  Prompted;  Replied -> Record, WakeAt;  Woke -> Fork | Compact, WakeAt
+    plugin    Started -> Defer, Configure;  Prompted;  Replied -> Record, WakeAt;  Woke -> KeepWarm | Compact
+              Consulted -> GuideSummary | Cancel;  Printed -> ReplaceOutput
 
-A pause is `settled` once nothing more will be done in it, or while a fork is on its way. The thread's next request
-unsettles it, and so does the fork's reply.
+The client is the truth: each of the plugin's events brings `Facts`, which are taken in before anything is decided. An
+order holds its thread's pause (`pause.py`) until it reports back as done, skipped or failed.
 """
 
 from __future__ import annotations
@@ -26,10 +27,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from cachelane.planner import events
+from cachelane.planner.books import Books
 from cachelane.planner.events import Order
 from cachelane.planner.hands.plugin import PluginHand
 from cachelane.planner.hands.proxy import ProxyHand
-from cachelane.planner.hands.shared import Books
 from cachelane.planner.moves import mark, promote, prune, shrink
 from cachelane.planner.moves.situation import RequestMove
 from cachelane.planner.state import Knowledge, SessionState
@@ -47,7 +48,8 @@ class Session:
     ) -> None:
         self.state = state or SessionState()
         self._books = Books(identity, knowledge, self.state)
-        self._proxy, self._plugin = ProxyHand(self._books, moves), PluginHand(self._books)
+        self._proxy = ProxyHand(self._books, moves)
+        self._plugin = PluginHand(self._books)
 
     @property
     def due(self) -> float:
@@ -63,18 +65,12 @@ class Session:
         return bool(relayed and (relayed.ping or relayed.unanswered)) or self.due_for(agent) < float("inf")
 
     def handle(self, event: events.Event) -> list[Order]:
-        proxy, plugin = self._proxy, self._plugin
+        proxy = self._proxy
         match event:
-            case events.Replied():
-                return plugin.replied(event)
-            case events.Prompted():
-                return plugin.prompted(event)
-            case events.Woke():
-                return plugin.woke(event)
-            case events.Started():
-                return plugin.started(event)
-            case events.Rested():
-                return plugin.rested(event)
+            case events.Told():
+                return self._plugin.handle(event)
+            case events.Printed():
+                return self._plugin.printed(event)
             case events.Requested():
                 return [proxy.requested(event)]
             case events.Sent():

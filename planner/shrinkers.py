@@ -1,4 +1,4 @@
-"""Shrinkers that need nothing but the text. Hooks import this module, so it imports little.
+"""Shrinkers that need nothing but the text.
 
 A shrinker returns cuts, not text. Cuts hold only positions and CacheLane's own notes, so they can be stored, and give
 the same result in any later release.
@@ -83,6 +83,9 @@ SHRINKERS: dict[str, tuple[Callable[[str], list[Cut]], str]] = {
 }
 
 
+KEEPING_LINES = "terminal", "identical_lines"  # each line that they leave stands as it did
+
+
 def _may_show_a_file(command: str) -> bool:
     sources = re.sub(_FILTER, " ", command)
     return bool(re.search(_SHOWS_FILES, sources) or re.search(_SHOWS_FILE_ENDS, sources))
@@ -114,7 +117,7 @@ def apply_stages(text: str, stages: Iterable[Iterable[Cut]]) -> str:
 
 
 def removed_by_hook(text: str) -> int:
-    """The net characters that the post-tool hook took from this result. Its note is its record."""
+    """The net characters that the plugin took from this result. Its note is its record."""
     start = text.rfind("\n[cachelane: ")
     note = re.match(_HOOK_NOTE, text[start + 1 :].partition("\n")[0]) if start >= 0 else None
     return max(0, int(note[1]) - len(note[0]) - 1) if note else 0

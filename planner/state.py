@@ -14,13 +14,19 @@ from cachelane.core.usage import NO_USAGE, Usage
 from cachelane.planner.accounting.baseline import Baseline
 from cachelane.planner.accounting.counting import Reading
 from cachelane.planner.accounting.lessons import Lessons
+from cachelane.planner.accounting.observed import Previous, Sending
 from cachelane.planner.choose import Account
-from cachelane.planner.forecast.habits import NOBODY, Habits
+from cachelane.planner.forecast.habits import NOBODY, TOOL, Habits
 from cachelane.planner.forecast.references import References
 from cachelane.planner.frozen import NOTHING_FROZEN, Effect, Frozen, effect_of
 from cachelane.planner.moves.repeats import Shrinker
+from cachelane.planner.pause import Cue, Pause, after
 
 MAIN = ""  # the main thread's agent id
+STOPPED_BY_THE_CAP = (
+    "followed a pause in which the cache was let go: keeping it would have passed the cap of 1.10 times plain Claude "
+    "Code's bill"
+)
 
 
 @dataclass
@@ -38,21 +44,32 @@ class Knowledge:
 
 
 @dataclass(slots=True)
-class Client:
-    """The Claude Code process behind a session: how it would run unaided, and what it was told to do otherwise."""
+class Switches:
+    """What the user has chosen inside Claude Code, and what the client lets the plugin do."""
 
-    subscription: bool = False
+    chose_ttl: bool = False
+    chose_window: bool = False
+    auto_compaction: bool = True
+    idle_compaction: bool = True
+    offers_recall: bool = True
+    hears_compactions: bool = True  # an organisation's guard mod can keep them from us
+
+
+@dataclass(slots=True)
+class Client:
+    """The Claude Code process behind a session: what it last said of itself, and what it was told to do otherwise."""
+
     has_plugin: bool = False
-    ttl: int = FIVE_MINUTES
-    window: int = 0  # 0 for the model's own
-    largest: int = 0  # prompt so far, which shows how large the window really is
-    fixed: list[str] = field(default_factory=list)  # the settings that the user chose
-    never_compacts: bool = False
+    subscription: bool = False
+    login_is_unknown: bool = False
+    has_short_pings: bool = True  # an older client can only fork
+    switches: Switches = field(default_factory=Switches)
+    ttl: int = FIVE_MINUTES  # its own
+    compacts_at: int = 0  # its own threshold; 0 until it has said
+    largest: int = 0  # prompt so far, which is all that the proxy alone learns of the window
     deferred: dict[str, int] = field(default_factory=dict)  # tool to tokens
-    called: list[str] = field(default_factory=list)  # rare tools
     chosen_ttl: int = 0
     chosen_window: int = 0
-    compacting_until: float = 0  # a compaction that ends by then is the one that we ordered
     prompted: bool = False  # and no reply has come since
     known_cold: bool = False  # it resumed after its cache had expired
     quiet_until: float = 0  # the API asked for no more requests until then
@@ -64,23 +81,72 @@ class Thread:
 
     agent_type: str = ""
     model: str = ""
+    effort: str = ""
+    setup: str = ""  # a hash of the window, model and settings that the last request was sent from
+    is_proxied: bool = False  # the last request was
     lessons_key: str = ""
     form: Usage = NO_USAGE  # its speed and place
     requests: int = 0
     at: float = 0  # when the last request began
     cached: int = 0  # tokens
-    size: int = 0  # the same, with the reply
+    cached_before: int = 0  # by the request before the last
+    size: int = 0  # `cached`, with the reply
     ttl: int = 0
     warm_until: float = 0
     waiting: str = NOBODY
+    pause: Pause = Pause.CLOSED
     pings: int = 0  # in this pause
     pinged_at: float = 0
-    settled: bool = True  # nothing more is done in this pause
+    left_alone_until: float = 0  # by the plugin, which has left this expiry to the proxy
     compacted: bool = False
     fetching: bool = False  # the last reply only asked for one of our tools
     fetched: int = 0  # tokens that came that way
+    shrunk: int = 0  # tokens that were kept out of the history
+    newly_shrunk: int = 0  # of those, since the last request
+    remarks: list[str] = field(default_factory=list)  # for `explain`, with the next turn
     long_tier_gain: float | None = 0  # what the 1-hour setting would have saved so far; None once that was said
     baseline: Baseline = field(default_factory=Baseline)
+
+    @property
+    def previous(self) -> Previous:
+        return Previous(
+            model=self.model,
+            effort=self.effort,
+            ttl=self.ttl,
+            cached=self.cached,
+            warm_until=self.warm_until,
+            was_pinged=self.pings > 0,
+            was_compacted=self.compacted,
+        )
+
+    def follow(self, cue: Cue) -> None:
+        self.pause = after(self.pause, cue)
+
+    def begin(self, at: float, sent: Sending, source: str) -> None:
+        if self.compacted:
+            self.fetched = 0
+            self.shrunk = 0
+        self.requests += 1
+        self.at = at
+        self.model = sent.model.name
+        self.effort = sent.effort
+        self.is_proxied = source == "proxy"
+        self.ttl = sent.ttl
+        self.warm_until = at + sent.ttl
+        self.waiting = TOOL
+        self.pings = 0
+        self.left_alone_until = 0
+        self.compacted = False
+        self.follow(Cue.REQUEST_BEGAN)
+
+    def let_lapse(self, *, is_capped: bool) -> None:
+        self.follow(Cue.LET_GO)
+        if is_capped:
+            self.remarks.append(STOPPED_BY_THE_CAP)
+
+    def finish(self) -> None:
+        self.waiting = NOBODY
+        self.follow(Cue.LET_GO)
 
 
 @dataclass(slots=True)

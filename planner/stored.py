@@ -9,12 +9,14 @@ from typing import Any, TypeVar
 import msgspec
 
 from cachelane.core.cache import CacheState, PromptCache
+from cachelane.core.models import COMPACTION_BUFFER
 from cachelane.planner.accounting.lessons import CONTEXT_EDITING, Lessons
 from cachelane.planner.forecast.habits import NOBODY, Habits
 from cachelane.planner.frozen import CLEAR, RULES, SHRINK, STUB, Decision, Frozen
+from cachelane.planner.pause import Pause
 from cachelane.planner.state import MAIN, Conversation, SessionState
 
-VERSION = 2  # 0.1.0 wrote none
+VERSION = 3  # 0.1.0 wrote none
 
 
 class Damaged(ValueError):
@@ -66,17 +68,33 @@ def _from_version_1(kind: type[T], old: dict[str, Any]) -> dict[str, Any]:
     return {"text_scale": 0, "pruned_scale": 0, "pruned": -1} | kept
 
 
+def _session_from_version_2(old: dict[str, Any]) -> dict[str, Any]:
+    client = old["client"]
+    client["compacts_at"] = max(0, client["window"] - COMPACTION_BUFFER)
+    client["switches"] = {
+        "chose_ttl": "promptCacheTtl" in client["fixed"],
+        "chose_window": "autoCompactWindow" in client["fixed"],
+        "auto_compaction": not client["never_compacts"],
+    }
+    for thread in old["threads"].values():
+        thread["pause"] = (Pause.CLOSED if thread["settled"] else Pause.OPEN).value
+        thread["baseline"]["compacted_alone"] = thread["baseline"]["alone"]
+    return old
+
+
 def load(kind: type[T], text: object) -> T:
     try:
         raw = msgspec.json.decode(text, type=dict[str, Any])  # type: ignore[call-overload]
         if (version := raw.pop("version", 1)) == 1:
             raw = _from_version_1(kind, raw)
+        elif version == 2:
+            raw = _session_from_version_2(raw) if kind is SessionState else raw
         elif version != VERSION:
             raise Damaged("it is from another release")
         if raw.keys() != {field.name for field in fields(kind)}:
             raise Damaged("a field is missing or unknown")
         return msgspec.convert(raw, kind)
-    except (msgspec.MsgspecError, TypeError, UnicodeError) as error:
+    except (msgspec.MsgspecError, AttributeError, KeyError, TypeError, UnicodeError) as error:
         raise Damaged("it is not what CacheLane wrote") from error
 
 

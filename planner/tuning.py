@@ -23,6 +23,14 @@ HORIZON = 6 * ONE_HOUR
 PING_RUNS = 1, 2, 4, 8, 16
 # Output tokens of a ping that forks the conversation: a short answer, with a little thinking.
 FORK_OUTPUT = 100
+# Times its planned price. A ping that costs more has bought output, which a gateway may do with any `max_tokens`.
+PING_OVERRUN = 1.25
+# Seconds by which a wake-up may come before its time.
+EARLY_WAKE = 25
+# Times a reply's output tokens: the most that the client's own estimate of that reply may add to its size.
+REPLY_ESTIMATE = 4
+# Uncached input tokens that the 1-hour setting must have been worth before it is mentioned.
+LONG_TIER_ADVICE = 50_000
 # Before any history a wait is log-logistic: its median in seconds, its shape, and the share that passes the horizon.
 WAIT_FOR_USER, WAIT_FOR_TOOL, WAIT_FOR_DELEGATE = (150, 0.8, 0.15), (6, 1.1, 0.002), (120, 1.3, 0.01)
 # Returns. The weight of those curves in each span of idle time, against the user's own history.
@@ -59,6 +67,8 @@ MID_TURN_FACTOR = 8
 REREAD_OUTPUT = 200
 # Cache reads. A lost detail also costs the user's time and the model's attention, and each round trip is priced so.
 REREAD_AVERSION = 500_000
+# Times the price of a summary's reported usage. If the client counted more than this, there were retries.
+UNREPORTED_RETRY = 1.05
 # Claude Code itself compacts a 1-hour cache after this many idle seconds, from this many tokens up.
 IDLE_COMPACTION_SECONDS, IDLE_COMPACTION_TOKENS = 54 * 60, 200_000
 

@@ -9,11 +9,13 @@ from cachelane.core.bill import DOLLARS, NOTHING, Bill, Tariff
 from cachelane.core.models import COMPACTION_BUFFER, DEFAULT_WINDOW, LARGEST_CONTEXT, Model
 from cachelane.core.prompt import FIVE_MINUTES
 from cachelane.planner import tuning
-from cachelane.planner.accounting.baseline import Seen
-from cachelane.planner.accounting.lessons import KEEPALIVE, Lessons
+from cachelane.planner.accounting.lessons import COMPACTION, KEEPALIVE, Lessons
+from cachelane.planner.accounting.observed import Observed
 from cachelane.planner.choose import Budget
 from cachelane.planner.forecast.context import Terms
+from cachelane.planner.forecast.habits import USER
 from cachelane.planner.forecast.outlook import Outlook
+from cachelane.planner.pause import Pause
 from cachelane.planner.state import MAIN, Knowledge, Plan, Relayed, SessionState, Thread
 
 _OVERSHOOT = 10_000  # tokens by which a prompt can pass the window before the client notices
@@ -38,21 +40,46 @@ class View:
         return self.knowledge.lessons_of(thread.lessons_key)
 
     def may_ping(self, thread: Thread, at: float) -> bool:
+        client = self.state.client
         is_wanted = self.is_active and self.knowledge.config["keepalive.policy"] != "off"
-        return is_wanted and not self.state.client.subscription and self.lessons(thread).allows(KEEPALIVE, at)
+        has_key = not client.subscription and not client.login_is_unknown
+        return is_wanted and has_key and self.lessons(thread).allows(KEEPALIVE, at)
+
+    def plugin_may_ping(self, agent: str, thread: Thread, at: float) -> bool:
+        if thread.is_proxied or (agent != MAIN and not self.state.client.has_short_pings):
+            return False
+        # Before a thread's second request, the client finds no reply to put a ping's marker on.
+        can_be_marked = thread.waiting == USER or thread.cached_before > 0
+        return can_be_marked and self.may_ping(thread, at)
+
+    @property
+    def may_summarise(self) -> bool:
+        """Whether every switch, ours and Claude Code's, leaves it to us when a conversation is summarised."""
+        client = self.state.client
+        switches = client.switches
+        is_wanted = client.has_plugin and self.knowledge.config.may_prune
+        is_left_to_us = switches.auto_compaction and not switches.chose_window
+        return is_wanted and is_left_to_us and switches.offers_recall and switches.hears_compactions
+
+    def may_summarise_at_pause(self, thread: Thread, at: float) -> bool:
+        is_wanted = self.knowledge.config["compaction.at_pauses"] and self.state.client.switches.idle_compaction
+        is_ready = thread.waiting == USER and thread.size >= tuning.SMALLEST_COMPACTION
+        return self.may_summarise and is_wanted and is_ready and self.lessons(thread).allows(COMPACTION, at)
 
     def compacts_at(self, model: Model) -> int:
-        """The size at which plain Claude Code would, as far as its settings and its largest prompt show."""
+        """The size at which plain Claude Code would. Without the plugin, only the largest prompt so far shows it."""
         client = self.state.client
-        if client.never_compacts:
-            return model.context
-        size = client.window - COMPACTION_BUFFER if client.window else model.compacts_at
-        return size if client.largest <= size + _OVERSHOOT else next((s for s in _SIZES if s > client.largest), size)
+        if not client.switches.auto_compaction:
+            return max(model.context, client.largest)
+        size = client.compacts_at or model.compacts_at
+        if client.largest <= size + _OVERSHOOT:
+            return size
+        return next((larger for larger in _SIZES if larger > client.largest), size)
 
     def room(self, model: Model, *, wide: bool) -> float:
         """The client compacts by the usage that it is told, so what is hidden from it must fit on top of its window."""
         client = self.state.client
-        is_wide = wide or max(client.largest, client.window) > model.context
+        is_wide = wide or max(client.largest, client.compacts_at) > model.context
         compacts_at = _SIZES[1] if wide and model.context < LARGEST_CONTEXT else self.compacts_at(model)
         return (LARGEST_CONTEXT if is_wide else model.context) - compacts_at - tuning.CONTEXT_MARGIN
 
@@ -79,18 +106,26 @@ class View:
         per_text = conversation.per_text
         return int(pruned * (conversation.pruned_scale or per_text) + text * per_text) + self.deferred(plan.agent)
 
-    def is_forced(self, thread: Thread, seen: Seen) -> bool:
+    def is_forced(self, thread: Thread, observed: Observed) -> bool:
         """Whether the client compacted because of the conversation's size, and not because the user asked."""
-        is_idle = seen.at - thread.at >= tuning.IDLE_COMPACTION_SECONDS and thread.size >= tuning.IDLE_COMPACTION_TOKENS
-        return is_idle or seen.billed.context >= 0.9 * self.compacts_at(self.knowledge.models[thread.model])
+        is_idle = observed.at - thread.at >= tuning.IDLE_COMPACTION_SECONDS
+        if is_idle and thread.size >= tuning.IDLE_COMPACTION_TOKENS:
+            return True
+        return observed.billed.context >= 0.9 * self.compacts_at(self.knowledge.models[thread.model])
+
+    def ping_period(self, thread: Thread) -> float:
+        config = self.knowledge.config
+        if config["keepalive.policy"] == "static" and thread.ttl == FIVE_MINUTES:
+            return float(config["keepalive.interval_seconds"])
+        return thread.ttl - tuning.PING_LEAD[thread.ttl]
 
     def ping_due(self, thread: Thread) -> float:
         """When the thread's pause must next be looked at; infinity for never."""
         config = self.knowledge.config
-        if thread.settled or not thread.ttl:
+        if thread.pause is not Pause.OPEN or not thread.ttl:
             return math.inf
         due = thread.warm_until - tuning.PING_LEAD[thread.ttl]
         if config["keepalive.policy"] == "static" and thread.ttl == FIVE_MINUTES:
             first = thread.at + config["keepalive.idle_threshold_seconds"]
-            due = thread.pinged_at + config["keepalive.interval_seconds"] if thread.pings else first
+            due = thread.pinged_at + self.ping_period(thread) if thread.pings else first
         return due if due < thread.at + tuning.HORIZON else math.inf

@@ -7,10 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from cachelane.core.prompt import FIVE_MINUTES
 from cachelane.core.reply import Reply
 from cachelane.core.turn import Turn
 from cachelane.formats.request import Request, TooMuchToRead, parse
 from cachelane.planner import events, explanation
+from cachelane.planner.accounting import entry
+from cachelane.planner.accounting.observed import Observed, Role, Sending
 from cachelane.planner.draft import Survey
 from cachelane.planner.state import Knowledge, Plan
 from cachelane.proxy import wire
@@ -84,7 +87,7 @@ class Traffic:
         orders = held.session.handle(event)
         for order in orders:
             if isinstance(order, events.Explain):
-                order.turn.detail = explanation.describe(self.knowledge.config, order.plan, order.predicted)
+                explanation.add_to(order.turn, self.knowledge.config, order.plan, order.predicted)
         for order in orders:
             if isinstance(order, events.Record):
                 self.record(order.turn)
@@ -187,13 +190,14 @@ class Traffic:
         self.memory.evict()
 
     def _record_unplanned(self, call: Call, reply: Reply | None) -> None:
-        head, models = call.head, self.knowledge.models
-        turn = Turn(
-            call.at, head.session, head.agent, "fault", fallbacks=int(call.faulted), subscription=head.is_subscription
-        )
-        turns = [turn]
+        head = call.head
+        turns = [Turn(call.at, head.session, head.agent, "fault", subscription=head.is_subscription)]
         if reply and reply.billed:
-            turn.kind, turn.message_id = "turn", reply.id or None
-            turns = turn.priced(models[reply.model], reply.billed.usage).with_extras(reply.billed, models)
+            sent = Sending(self.knowledge.models[reply.model], FIVE_MINUTES)
+            observed = Observed(call.at, head.session, head.agent, "proxy", Role.TURN, reply.billed, sent, plain=sent)
+            observed.message_id = reply.id or None
+            observed.subscription = head.is_subscription
+            turns = entry.enter(observed, self.knowledge.models).turns
+        turns[0].fallbacks = int(call.faulted)
         for turn in turns:
             self.record(turn)

@@ -8,8 +8,8 @@ from collections import Counter, defaultdict
 from functools import cache
 from typing import Any
 
-from cachelane.core.bill import SEARCH_FEE
-from cachelane.core.models import ModelTable, Prices
+from cachelane.core.bill import SEARCH_FEE, dollars_by_class
+from cachelane.core.models import ModelTable
 from cachelane.core.usage import TOKEN_CLASSES
 from cachelane.reports.grouping import grouped
 from cachelane.reports.history import History
@@ -44,16 +44,9 @@ def context_of(row: Row) -> tuple[int, int, int, int]:
 
 
 def _classes(rows: list[Row], models: ModelTable) -> tuple[dict[str, int], dict[str, float]]:
-    by_prices = defaultdict[Prices | None, list[Any]](list)
-    for row in rows:
-        by_prices[None if row.usd is None else models[row.model].prices_for(row.usage, row.at)].append(row.usage)
-    tokens, usd = dict.fromkeys(TOKEN_CLASSES, 0), dict.fromkeys(TOKEN_CLASSES, 0.0)
-    for prices, usages in by_prices.items():
-        rates = (prices.input, prices.read, prices.write_5m, prices.write_1h, prices.output) if prices else (0,) * 5
-        for name, rate, counts in zip(TOKEN_CLASSES, rates, zip(*usages, strict=True), strict=False):
-            tokens[name] += sum(counts)
-            usd[name] = round(usd[name] + sum(counts) * rate / 1e6, 6)
-    return tokens, usd
+    tokens = {name: sum([row.usage[number] for row in rows]) for number, name in enumerate(TOKEN_CLASSES)}
+    priced = ((models[row.model], row.usage, row.at) for row in rows if row.usd is not None)
+    return tokens, {name: round(usd, 6) for name, usd in dollars_by_class(priced).items()}
 
 
 def _tools(rows: list[Row]) -> list[dict[str, Any]]:

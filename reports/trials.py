@@ -14,7 +14,7 @@ from cachelane.core.config import Config
 from cachelane.core.models import ModelTable
 from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR, fingerprint
 from cachelane.planner import tuning
-from cachelane.planner.hands.plugin import TTL, WINDOW
+from cachelane.planner.hands.overrides import TTL, WINDOW
 from cachelane.planner.session import Session
 from cachelane.planner.state import Knowledge
 from cachelane.reports import workers

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from cachelane.core import CacheLaneError
-from cachelane.core.bill import NOTHING, Bill
+from cachelane.core.bill import NOTHING, Bill, in_input_tokens
 from cachelane.core.config import Config
 from cachelane.core.models import ModelTable
 from cachelane.core.prompt import CHARS_PER_TOKEN, FIVE_MINUTES, ONE_HOUR
@@ -79,9 +79,9 @@ class Clairvoyant(Client):
                     ways.append(
                         terms.request(size - removed, held, step.output) + terms.request(held, held, times=lapses)
                     )
-                bill, held, before = bill + min(ways, key=Bill.units), size - removed, step.row.at
+                bill, held, before = bill + min(ways, key=in_input_tokens), size - removed, step.row.at
             bills.append(bill)
-        self.pay_bill(min(bills, key=Bill.units), self._pending.pop(agent)[0][0].row.at)
+        self.pay_bill(min(bills, key=in_input_tokens), self._pending.pop(agent)[0][0].row.at)
 
     def play(self, steps: Any) -> Outcome:
         super().play(steps)

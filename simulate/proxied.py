@@ -16,6 +16,7 @@ from cachelane.core.reply import Reply
 from cachelane.core.usage import Billed, Usage
 from cachelane.formats import transcript
 from cachelane.planner import events, tuning
+from cachelane.planner.accounting.observed import Role
 from cachelane.planner.forecast import references
 from cachelane.planner.forecast.context import Context, Terms
 from cachelane.planner.session import Session
@@ -81,8 +82,6 @@ class Rebuilder:
 class WithProxy(WithPlugin):
     """A reply that needs pruned text pays for fetching it back first."""
 
-    is_proxied = True
-
     def __init__(self, profile: Profile, session: Session, content: Mapping[str, transcript.Step]) -> None:
         super().__init__(profile, session)
         self._content = content
@@ -134,7 +133,7 @@ class WithProxy(WithPlugin):
             self.pay_bill(terms.request(usage.prompt, usage.prompt, tuning.REREAD_OUTPUT), at)
             context.size += tokens
             self.outcome.refetches += 1
-        self.report("subagent" if row.agent else "main", row.agent, model, usage, at, row.calls)
+        self.report(Role.TURN, row.agent, model, usage, at, row.calls)
         return usage
 
     def _plan(self, event: events.Event) -> Plan:

@@ -7,15 +7,16 @@ from collections.abc import Callable, Iterable
 from msgspec import Struct
 
 from cachelane.core import turn
-from cachelane.core.bill import DOLLARS, rebuild
+from cachelane.core.bill import DOLLARS, prompt_price, rebuild
 from cachelane.core.models import Model, ModelTable
 from cachelane.core.prompt import FIVE_MINUTES, IMAGE_TOKENS, ONE_HOUR
 from cachelane.core.usage import Usage, as_object, lost_tokens
 from cachelane.formats.transcript import Reader, Step
+from cachelane.planner.accounting import causes
+from cachelane.planner.accounting.observed import Previous, Sending
 
 _SIGNATURE_BYTES_PER_TOKEN = 4  # the text of thinking is often left out, and its signature grows with it
 _TRAVEL_SECONDS = 5  # between a record's time and its request reaching the cache
-_REWOUND = 0.9  # a prompt this much smaller than the last, without a compaction, was rewound
 _NAMING_TOOLS = frozenset({"Skill", "Agent", "Task", "ListMcpResourcesTool", "ReadMcpResourceTool"})
 _MISS_REASONS = {
     "model_changed": turn.MODEL_SWITCH,
@@ -79,29 +80,38 @@ class _Thread:
         self.holding, self.carried, self.thinking = [], 0, 0
 
 
-def _cause(before: Step, last: Row, step: Step, *, drops_thinking: bool) -> tuple[str, int]:
-    """Why this request wrote again what the last one had cached, and how many tokens."""
+def _clue(before: Step, last: Row, step: Step, model: Model) -> str:
+    """What a transcript alone can show of why a request missed."""
     usage = step.billed.usage
-    if step.compacted:
-        return turn.COMPACTION, usage.written
-    if not (lost := lost_tokens(usage, min(last.context, last.usage.cache_read + last.usage.written))):
-        return "", 0
-    causes = (
-        (turn.MODEL_SWITCH, step.model != before.model),
-        (turn.IDLE_EXPIRY, step.at - before.at > last.ttl),
-        (
-            turn.CLIENT_UPDATE,
-            step.first.version != before.first.version and step.first.version and before.first.version,
-        ),
-        (turn.CHANGED_SETTINGS, usage.fast != last.usage.fast or step.first.effort != before.first.effort),
-        (_MISS_REASONS.get(step.miss_reason, ""), step.miss_reason in _MISS_REASONS),
-        (turn.CHANGED_HEAD, step.head != before.head),
-        (turn.EDITED_HISTORY, usage.prompt < _REWOUND * last.context),
-        (turn.LOADED, "ToolSearch" in last.calls or "Skill" in last.calls),
-        (turn.OLD_THINKING, last.thinking and not last.calls and (usage.prompt < last.context or drops_thinking)),
-        (turn.IDLE_EXPIRY, step.at - before.at > last.ttl - _TRAVEL_SECONDS),
+    if step.first.version and before.first.version and step.first.version != before.first.version:
+        return turn.CLIENT_UPDATE
+    if usage.fast != last.usage.fast or step.first.effort != before.first.effort:
+        return turn.CHANGED_SETTINGS
+    if step.miss_reason in _MISS_REASONS:
+        return _MISS_REASONS[step.miss_reason]
+    if step.head != before.head:
+        return turn.CHANGED_HEAD
+    if causes.looks_rewound(usage, last.context):
+        return turn.EDITED_HISTORY
+    if "ToolSearch" in last.calls or "Skill" in last.calls:
+        return turn.LOADED
+    if last.thinking and not last.calls and (usage.prompt < last.context or not model.keeps_thinking):
+        return turn.OLD_THINKING
+    return turn.IDLE_EXPIRY if step.at - before.at > last.ttl - _TRAVEL_SECONDS else ""
+
+
+def _miss(before: Step, last: Row, step: Step, model: Model, ttl: int) -> causes.Miss:
+    usage = step.billed.usage
+    cached = min(last.context, last.usage.cache_read + last.usage.written)
+    if not step.compacted and not lost_tokens(usage, cached):  # nearly every reply
+        return causes.NO_MISS
+    previous = Previous(
+        model=model.name if step.model == before.model else before.model,
+        cached=cached,
+        warm_until=before.at + last.ttl,
+        was_compacted=bool(step.compacted),
     )
-    return next((cause for cause, applies in causes if applies), turn.UNKNOWN), lost
+    return causes.name(previous, Sending(model, ttl), usage, step.at, _clue(before, last, step, model))
 
 
 class _Scan:
@@ -154,7 +164,7 @@ class _Scan:
             else FIVE_MINUTES
         )
         if last and thread.step:
-            row.cause, lost = _cause(thread.step, last, step, drops_thinking=not model.keeps_thinking)
+            row.cause, lost = _miss(thread.step, last, step, model, row.ttl)
             if lost and model.prices:
                 row.cause_usd = DOLLARS.worth(rebuild(model, usage, lost), row.at)
             if step.compacted or row.context < 0.6 * last.context:
@@ -175,8 +185,7 @@ class _Scan:
             row.new_results = results
             thread.holding.append(row)
         if row.usd:
-            prices = model.prices_for(usage, row.at)
-            thread.carried += prices.of_prompt(usage) / 1e6 / row.context
+            thread.carried += prompt_price(model, usage, row.at) / row.context
         thread.tools = {}
         for part in step.reply:
             thought = len(part.signature) // _SIGNATURE_BYTES_PER_TOKEN

@@ -11,17 +11,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cachelane.core.bill import DOLLARS, QUOTA, Bill
+from cachelane.core.bill import DOLLARS, QUOTA, Bill, output_price
 from cachelane.core.models import COMPACTION_BUFFER, Model, ModelTable
 from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR
 from cachelane.core.usage import NO_USAGE, Billed, Usage
 from cachelane.formats.transcript import BY_CHOICE, UNSAID
 from cachelane.planner import events, tuning
+from cachelane.planner.accounting.observed import Role
+from cachelane.planner.events import Facts
 from cachelane.planner.forecast.context import Context, Terms
-from cachelane.planner.hands.plugin import OWN_TOOL_TOKENS, TTL
+from cachelane.planner.hands.overrides import TTL, WINDOW
+from cachelane.planner.hands.replies import OWN_TOOL_TOKENS
 from cachelane.planner.moves.defer import RARE_TOOLS, SEARCH_TOOL
 from cachelane.planner.session import Session
-from cachelane.planner.state import MAIN
+from cachelane.planner.state import MAIN, Switches
 from cachelane.simulate.recorded import Row
 
 _BY_CHOICE_BELOW = 150_000  # a smaller context was compacted because the user asked, unless the record says otherwise
@@ -115,7 +118,7 @@ class Client:
         outcome = self.outcome
         outcome.usd += times * DOLLARS.price(model, usage, at)
         outcome.quota += times * QUOTA.price(model, usage, at)
-        outcome.output_usd += times * usage.output * model.prices_for(usage, at).output / 1e6
+        outcome.output_usd += times * output_price(model, usage, at)
 
     def pay_bill(self, bill: Bill, at: float) -> None:
         for model, usage, times in bill.charges:
@@ -175,13 +178,12 @@ class Measured(Client):
 class WithPlugin(Client):
     """Reports to a session as the mod does, and obeys it."""
 
-    is_proxied = False
-
     def __init__(self, profile: Profile, session: Session, fixed: tuple[str, ...] = ()) -> None:
         super().__init__(profile)
         self.session, self._fixed, self._wake_at = session, fixed, math.inf
         self._chosen: dict[str, str | int | None] = {}
         self._deferred: list[str] = []
+        self._terms: dict[str, Terms] = {}  # of each thread's last request
         self._output = 0  # of the main thread's last reply
 
     def tell(self, event: events.Event) -> list[events.Order]:
@@ -190,24 +192,26 @@ class WithPlugin(Client):
             if isinstance(order, events.WakeAt):
                 self._wake_at = max(order.at or math.inf, event.at + 1)
             elif isinstance(order, events.Configure):
-                self._chosen[order.setting] = None if order.restores else order.value
+                self._chosen[order.setting] = order.value
             elif isinstance(order, events.Defer):
                 self._deferred = order.tools[:]
         return orders
 
-    def report(self, role: str, agent: str, model: Model, usage: Usage, at: float, calls: tuple[str, ...] = ()) -> None:
-        self.tell(
-            events.Replied(at, role, agent, model.name, Billed(usage, usage.prompt), calls, proxied=self.is_proxied)
-        )
+    def report(
+        self, role: Role, agent: str, model: Model, usage: Usage, at: float, calls: tuple[str, ...] = ()
+    ) -> None:
+        self.tell(events.Replied(at, Facts(), role, agent, model.name, Billed(usage, usage.prompt), calls))
 
     def play(self, steps: Sequence[Step]) -> Outcome:
         if steps:
-            profile, tools, at = self.profile, RARE_TOOLS | {SEARCH_TOOL: 0}, steps[0].row.at
-            self.tell(
-                events.Started(
-                    at, profile.subscription, steps[0].model.name, profile.ttl, profile.window, tools, self._fixed
-                )
+            facts = Facts(
+                login=events.SUBSCRIPTION if self.profile.subscription else events.KEY,
+                ttl=self.profile.ttl,
+                compacts_at=max(0, self.profile.window - COMPACTION_BUFFER),
+                switches=Switches(chose_ttl=TTL in self._fixed, chose_window=WINDOW in self._fixed),
+                model=steps[0].model.name,
             )
+            self.tell(events.Started(steps[0].row.at, facts, RARE_TOOLS | {SEARCH_TOOL: 0}))
             super().play(steps)
             self.tell(events.Ended(steps[-1].row.at + _AFTERWARDS))
         return self.outcome
@@ -230,17 +234,20 @@ class WithPlugin(Client):
         super().rest_until(until)
 
     def alarm(self, terms: Terms, at: float) -> None:
-        context, self._wake_at = self.contexts[MAIN], math.inf
-        for order in self.tell(events.Woke(at, self.is_proxied)):
+        self._wake_at = math.inf
+        for order in self.tell(events.Woke(at, Facts())):
             if isinstance(order, events.Compact):
                 self.compact(MAIN, terms, at, self._output)
-            elif isinstance(order, events.Fork):
-                usage = terms._replace(ttl=FIVE_MINUTES).usage(
-                    context.size, context.readable(terms, at), tuning.FORK_OUTPUT
-                )
-                self.pay(terms.model, usage, at)
-                self.pinged(MAIN, at + FIVE_MINUTES)
-                self.report("ping", MAIN, terms.model, usage, at)
+            elif isinstance(order, events.KeepWarm):
+                self._ping(order.agent, at)
+
+    def _ping(self, agent: str, at: float) -> None:
+        context = self.contexts[agent]
+        terms = self._terms[agent]
+        usage = terms.usage(context.size, context.readable(terms, at), output=1)
+        self.pay(terms.model, usage, at)
+        self.pinged(agent, at + terms.ttl)
+        self.report(Role.PING, agent, terms.model, usage, at)
 
     def pinged(self, agent: str, until: float) -> None:
         self.contexts[agent].expires = max(self.contexts[agent].expires, until)
@@ -248,7 +255,7 @@ class WithPlugin(Client):
 
     def compact(self, agent: str, terms: Terms, at: float, pending: int = 0) -> Bill:
         bill = super().compact(agent, terms, at, pending)
-        self.report("compaction", agent, terms.model, bill.charges[0].usage, at)
+        self.report(Role.COMPACTION, agent, terms.model, bill.charges[0].usage, at)
         return bill
 
     def request(self, step: Step) -> None:
@@ -256,7 +263,7 @@ class WithPlugin(Client):
         if not row.agent:
             deferred = self.session.state.client.deferred
             if row.prompted:
-                self.tell(events.Prompted(row.at, self.is_proxied))
+                self.tell(events.Prompted(row.at, Facts()))
             if MAIN not in self.contexts:
                 growth = max(growth // 2, growth - sum(deferred.values()) + OWN_TOOL_TOKENS)
             for tool in set(self._deferred).intersection(row.calls) if self.main else ():
@@ -270,5 +277,6 @@ class WithPlugin(Client):
 
     def send(self, step: Step, terms: Terms, context: Context, size: int) -> Usage:
         usage, row = super().send(step, terms, context, size), step.row
-        self.report("subagent" if row.agent else "main", row.agent, step.model, usage, row.at, row.calls)
+        self._terms[row.agent] = terms
+        self.report(Role.TURN, row.agent, step.model, usage, row.at, row.calls)
         return usage

@@ -39,7 +39,7 @@ def recent_decisions(db: Connection, limit: int) -> list[dict[str, Any]]:
     rows = db.execute("SELECT turns.* FROM details JOIN turns ON id = turn ORDER BY turn DESC LIMIT ?", (limit,))
     fields = "session_id", "at", "model", "decisions", "results", "pruned_tokens", "predicted", "actual"
     return [
-        {name: described[name] for name in fields} for described in (_described(db, row) for row in rows.fetchall())
+        {name: described.get(name) for name in fields} for described in (_described(db, row) for row in rows.fetchall())
     ]
 
 

@@ -38,11 +38,15 @@ def off(db: Connection, now: float) -> dict[str, str]:
                     found[_NAMES[mechanism]] = f"{mechanism} stood down on {key}, because {rest['reason']}; {again}"
         except (ValueError, TypeError, KeyError, AttributeError, OverflowError, OSError):
             continue  # `doctor` names the damage
+    if "compaction at pauses" in found:
+        found["compaction when large"] = found["compaction at pauses"]
     return found
 
 
 def restoring_cost(db: Connection, now: float) -> tuple[int, float]:
     """The warm conversations that are pruned, and the dollars that writing them whole again will cost."""
+    from cachelane.core.bill import rewrite_price
+
     query = (
         "SELECT max(at), json_extract(detail, '$.pruned_tokens') AS pruned, cache_write_1h, token_usd, "
         "input + cache_read + cache_write_5m + cache_write_1h AS size FROM details JOIN turns ON turns.id = turn "
@@ -50,5 +54,5 @@ def restoring_cost(db: Connection, now: float) -> tuple[int, float]:
     )
     rows = [row for row in db.execute(query, (now,)) if row["pruned"]]
     return len(rows), sum(
-        row["token_usd"] * (row["size"] + row["pruned"]) * (2 if row["cache_write_1h"] else 1.25) for row in rows
+        rewrite_price(row["token_usd"], row["size"] + row["pruned"], long=row["cache_write_1h"] > 0) for row in rows
     )

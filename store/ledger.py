@@ -91,11 +91,10 @@ def _merged(known: Row, turn: Turn) -> Turn | None:
     stored = Turn(**{name: known[name] for name in _FIELDS}, subscription=turn.subscription, warm_until=turn.warm_until)
     stored.usage = turn.usage._replace(**{name: known[name] for name in TOKEN_CLASSES})
     plugin, transcript = (turn, stored) if turn.source == "plugin" else (stored, turn)
-    plugin.message_id, plugin.shrunk_tokens = transcript.message_id, transcript.shrunk_tokens
-    plugin.baseline_units += transcript.baseline_units - transcript.cost_units
+    plugin.message_id = transcript.message_id
     if plugin.paid_usd and transcript.paid_usd:
         paid = max(plugin.paid_usd, transcript.paid_usd)  # only the transcript shows fast mode and fees
-        plugin.saved_usd = (plugin.saved_usd or 0) * paid / plugin.paid_usd + (transcript.saved_usd or 0)
+        plugin.saved_usd = (plugin.saved_usd or 0) * paid / plugin.paid_usd
         plugin.paid_usd, plugin.token_usd = paid, max(plugin.token_usd, transcript.token_usd)
     return plugin
 
@@ -130,6 +129,12 @@ def add_turn(db: Connection, turn: Turn) -> None:
             "ping": turn.kind == "ping",
         },
     )
+
+
+def turn_before(db: Connection, session: str, agent: str, at: float) -> Row | None:
+    query = "SELECT * FROM turns WHERE session = ? AND at < ? AND agent = ? AND kind = 'turn' ORDER BY at DESC LIMIT 1"
+    row: Row | None = db.execute(query, (session, at, agent)).fetchone()
+    return row
 
 
 def trimmed_until(db: Connection) -> float:

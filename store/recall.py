@@ -10,7 +10,7 @@ FrozenRow = tuple[str, str, str, object]  # kind, tool-use id, SHA-256 of the in
 LESSONS, DAMAGE, HABITS = "lessons ", "damage ", "habits"
 
 
-def learned(db: Connection, key: str) -> object:
+def learned(db: Connection, key: str) -> bytes | None:
     row = db.execute("SELECT CAST(value AS BLOB) FROM learned WHERE key = ?", (key,)).fetchone()
     return row[0] if row else None
 
@@ -37,7 +37,7 @@ def save_session(db: Connection, session: str, state: str, now: float) -> None:
     db.execute("INSERT OR REPLACE INTO session_states VALUES (?, ?, ?)", (session, state, now))
 
 
-def session_state(db: Connection, session: str) -> object:
+def session_state(db: Connection, session: str) -> bytes | None:
     row = db.execute("SELECT CAST(state AS BLOB) FROM session_states WHERE id = ?", (session,)).fetchone()
     return row[0] if row else None
 

@@ -8,29 +8,28 @@ nothing. Where CacheLane did nothing to the cache, the real usage is believed ov
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from cachelane.core.bill import NOTHING, Bill
 from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR
-from cachelane.core.usage import Billed, Usage
+from cachelane.core.usage import Usage
 from cachelane.planner import tuning
+from cachelane.planner.accounting.observed import Observed
 from cachelane.planner.forecast.context import Context, Terms
 
-
-class Seen(NamedTuple):
-    """A real request, and what CacheLane had to do with it."""
-
-    billed: Billed
-    at: float
-    hidden: int = 0  # tokens that plain Claude Code would send and we do not; negative for what only we send
-    in_head: int = 0  # the part of those that would be among the tools
-    steered: bool = False  # our pings, TTL or edits decided what it read
-    unmarked: bool = False  # the client asked for no caching
-    resting: bool = False
+_SAME_SIZE = 0.9  # of a prompt: a request that is at least this large carries the same conversation
+_FRESH_START = 0.6  # of the last prompt: a smaller one was cleared or rewound
 
 
 def is_hit(usage: Usage, cached: int) -> bool:
-    return usage.cache_read >= 0.9 * min(cached, usage.prompt) - 1024
+    return usage.cache_read >= _SAME_SIZE * min(cached, usage.prompt) - 1024
+
+
+def _resized(terms: Terms, usage: Usage, size: int, read: int) -> Bill:
+    """The real request, with a prompt of another size of which another part is read."""
+    read = max(0, min(read, size - usage.input))
+    written = max(0, size - read - usage.input)
+    resized = usage.like(read=read, written=written, long=terms.ttl == ONE_HOUR, input=usage.input, output=usage.output)
+    return Bill.of(terms.model, resized._replace(searches=usage.searches))
 
 
 @dataclass(slots=True)
@@ -41,34 +40,51 @@ class Baseline:
     output: int = 0  # of the last reply
     dropped: int = 0  # by a compaction that was presumed, should the real window prove larger
     compacted: bool = False  # the real thread was, since its last request
-    alone: bool = False  # and plain Claude Code would not have been
+    compacted_alone: bool = False  # and plain Claude Code would not have been
 
-    def catch_up(self, terms: Terms, at: float) -> Bill:
-        """Plain Claude Code's idle compaction. If the real thread is as large, the client shows whether it runs."""
+    @property
+    def lead(self) -> int:
+        """The tokens by which plain Claude Code's context is larger than the real one."""
+        return self.context.size - self.real
+
+    def _idle_compaction(self, terms: Terms, at: float) -> Bill:
+        """Plain Claude Code's own. If the real thread is as large, the client shows whether it runs."""
         due = self.context.idle_compaction_at(terms)
         if due > at or (self.real >= tuning.IDLE_COMPACTION_TOKENS and not self.compacted):
             return NOTHING
         return self.context.compact(terms, due, self.output)
 
-    def on_compaction(self, terms: Terms, usage: Usage, at: float, *, is_ours: bool, is_forced: bool) -> Bill:
+    def on_compaction(self, observed: Observed) -> Bill:
         """One that the user asked for would have happened anyway. One that the size forced, only at the same size."""
-        context, ahead = self.context, self.context.size - self.real
-        self.compacted, self.alone = True, is_ours or (is_forced and abs(ahead) > 0.1 * self.real)
-        if self.alone:
-            return self.catch_up(terms, at)
-        read = usage.cache_read + ahead if context.readable(terms, at) and is_hit(usage, self.real) else 0
-        return terms._replace(ttl=FIVE_MINUTES).request(usage.prompt + ahead, read, usage.output)
+        terms = observed.plain_terms
+        usage = observed.billed.usage
+        sizes_differ = abs(self.lead) > (1 - _SAME_SIZE) * self.real
+        self.compacted = True
+        self.compacted_alone = observed.is_ordered or (observed.is_forced and sizes_differ)
+        if self.compacted_alone:
+            return self._idle_compaction(terms, observed.at)
+        is_warm = self.context.readable(terms, observed.at) and is_hit(usage, self.real)
+        read = usage.cache_read + self.lead if is_warm else 0
+        return terms._replace(ttl=FIVE_MINUTES).request(usage.prompt + self.lead, read, usage.output)
 
-    def on_side_request(self, terms: Terms, seen: Seen) -> Bill:
+    def on_failed_compaction(self) -> None:
+        self.compacted = False
+        self.compacted_alone = False
+
+    def on_side_request(self, observed: Observed) -> Bill:
         """A fork of the conversation would have carried the plain context. Any other costs what it cost."""
-        usage, context = seen.billed.usage, self.context
-        if not self.real or usage.prompt < 0.9 * self.real:
+        terms = observed.plain_terms
+        usage = observed.billed.usage
+        if not self.real or usage.prompt < _SAME_SIZE * self.real:
             return Bill.of(terms.model, usage)
-        size, warm = usage.prompt + context.size - self.real, context.readable(terms, seen.at)
-        if warm or not is_hit(usage, self.real):
-            context.expires = max(context.expires, seen.at + FIVE_MINUTES)
-        read = size - usage.input - usage.written if is_hit(usage, self.real) and (warm or not seen.steered) else 0
-        return self._like(terms._replace(ttl=FIVE_MINUTES), usage, size, read)
+        size = usage.prompt + self.lead
+        is_warm = self.context.readable(terms, observed.at) > 0
+        did_hit = is_hit(usage, self.real)
+        if is_warm or not did_hit:
+            self.context.expires = max(self.context.expires, observed.at + FIVE_MINUTES)
+        would_hit = did_hit and (is_warm or not observed.previous.was_pinged)
+        read = size - usage.input - usage.written if would_hit else 0
+        return _resized(terms._replace(ttl=FIVE_MINUTES), usage, size, read)
 
     def widen(self) -> None:
         """The real thread has outgrown the window that was presumed, so plain Claude Code had not compacted either."""
@@ -78,44 +94,67 @@ class Baseline:
 
     def expected(self, terms: Terms, size: int, at: float) -> Bill:
         """Roughly what plain Claude Code pays for the request that is about to go out at this size."""
-        return terms.request(size + self.context.size - self.real, self.context.readable(terms, at))
+        return terms.request(size + self.lead, self.context.readable(terms, at))
 
-    def on_request(self, terms: Terms, seen: Seen, compacts_at: int) -> Bill:
-        context, usage, real = self.context, seen.billed.usage, seen.billed.context
-        bill, steered = self.catch_up(terms, seen.at), seen.steered or self.alone
-        growth, hit = real + seen.hidden - self.real - self.hidden, self.real > 0 and is_hit(usage, self.real)
-        if self.alone:  # what the user added cannot be told from the summary, and the rereads to come are our doing
-            growth, bill = self.output - tuning.REREAD_TOKENS, bill - terms.rereads(real)
-        elif self.compacted or real < 0.6 * self.real + min(0, self.hidden - seen.hidden):  # both start afresh
-            growth, steered = real + seen.hidden - context.size, False
-        if context.size + growth > compacts_at and context.size > self.real - 1 and real <= compacts_at:
-            before = context.size + growth
-            bill += context.compact(terms, seen.at, max(0, growth))
-            self.dropped, growth = before - context.size, 0
+    def _starts_afresh(self, observed: Observed) -> bool:
+        """Whether plain Claude Code's context was cut back just as the real one was."""
+        newly_hidden = max(0, observed.hidden - self.hidden)
+        has_shrunk = observed.billed.context < _FRESH_START * self.real - newly_hidden
+        return not self.compacted_alone and (self.compacted or has_shrunk)
+
+    def _growth(self, observed: Observed) -> int:
+        whole = observed.billed.context + observed.hidden
+        if self.compacted_alone:  # what the user added cannot be told from the summary, and the rereads are our doing
+            return self.output - tuning.REREAD_TOKENS
+        if self._starts_afresh(observed):
+            return whole - self.context.size
+        return whole - self.real - self.hidden
+
+    def _read(self, observed: Observed, size: int, modelled: int, *, fares_alike: bool) -> int:
+        """The tokens that plain Claude Code would have read of a prompt of this size."""
+        usage = observed.billed.usage
+        did_hit = self.real > 0 and is_hit(usage, self.real)
+        tools = observed.hidden_tools if usage.cache_read else 0
+        repeated = usage.prompt - observed.billed.context  # by a loop of server tools
+        if fares_alike:
+            unread = observed.hidden - self.hidden if did_hit else size - observed.billed.context - tools
+            return size + repeated - usage.input - usage.written - unread
+        if modelled or did_hit:
+            return modelled + repeated
+        if self.compacted_alone:
+            return 0
+        return min(usage.cache_read, tuning.HEAD) + tools  # the start of a prompt can be warm from another session
+
+    def on_request(self, observed: Observed, compacts_at: int, *, is_steered: bool) -> Bill:
+        context = self.context
+        terms = observed.plain_terms
+        usage = observed.billed.usage
+        real = observed.billed.context
+        bill = self._idle_compaction(terms, observed.at)
+        growth = self._growth(observed)
+        is_steered = self.compacted_alone or (is_steered and not self._starts_afresh(observed))
+        if self.compacted_alone:
+            bill -= terms.rereads(real)
+        if context.size + growth > compacts_at >= real and self.lead >= 0:
+            full_size = context.size + growth
+            bill += context.compact(terms, observed.at, max(0, growth))
+            self.dropped = full_size - context.size
+            growth = 0
         size = max(context.opening // 2, context.size + growth)
-        differs = context.cached < context.size or self.alone  # it has compacted, or we have
-        read = context.send(terms, size, seen.at)
-        head = seen.in_head * bool(usage.cache_read)
-        if not (steered or differs):  # then it would have fared as the real request did
-            fresh = usage.input + usage.written + (seen.hidden - self.hidden if hit else size - real - head)
-            read = size + usage.prompt - real - fresh
-        elif not read and not hit:  # the start of a prompt can be warm from another session
-            read = (min(usage.cache_read, tuning.HEAD) + head) * (not self.alone)
-        else:
-            read += usage.prompt - real
-        self.real, self.hidden, self.output = real, seen.hidden, usage.output
-        self.compacted, self.alone, context.resting = False, False, seen.resting
-        if seen.unmarked:
+        has_compacted = context.cached < context.size
+        modelled = context.send(terms, size, observed.at)
+        read = self._read(observed, size, modelled, fares_alike=not is_steered and not has_compacted)
+        self._move_on(observed)
+        if not observed.plain.ttl:
             return bill + Bill.of(terms.model, usage.like(input=size, output=usage.output))
-        if size == real and read == usage.cache_read and not steered:
+        if size == real and read == usage.cache_read and not is_steered:
             return bill + Bill.of(terms.model, usage)
-        return bill + self._like(terms, usage, size + usage.prompt - real, read)
+        return bill + _resized(terms, usage, size + usage.prompt - real, read)
 
-    @staticmethod
-    def _like(terms: Terms, usage: Usage, size: int, read: int) -> Bill:
-        read = max(0, min(read, size - usage.input))
-        written = max(0, size - read - usage.input)
-        tier = usage.like(
-            read=read, written=written, long=terms.ttl == ONE_HOUR, input=usage.input, output=usage.output
-        )
-        return Bill.of(terms.model, tier._replace(searches=usage.searches))
+    def _move_on(self, observed: Observed) -> None:
+        self.real = observed.billed.context
+        self.hidden = observed.hidden
+        self.output = observed.billed.usage.output
+        self.compacted = False
+        self.compacted_alone = False
+        self.context.resting = observed.is_resting

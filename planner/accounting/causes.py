@@ -1,36 +1,45 @@
-"""Why a cached prefix had to be written again, and what that cost."""
+"""Why a cached prefix had to be written again."""
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from cachelane.core import turn
-from cachelane.core.bill import DOLLARS, rebuild
-from cachelane.core.models import Model
-from cachelane.core.prompt import FIVE_MINUTES
-from cachelane.core.turn import Turn
-from cachelane.planner.accounting import drift
-from cachelane.planner.state import Plan
+from cachelane.core.usage import Usage, lost_tokens
+from cachelane.planner.accounting.observed import Previous, Sending
+
+# These would have happened to plain Claude Code too, whatever we did to the cache.
+BY_THE_CLIENT = turn.MODEL_SWITCH, turn.CHANGED_HEAD, turn.CHANGED_SETTINGS, turn.EDITED_HISTORY
+_REWOUND = 0.9  # a prompt this much smaller than the last, without a compaction, was rewound
 
 
-def note(record: Turn, model: Model, cause: str, tokens: int) -> None:
-    record.cause = cause
-    record.cause_usd = DOLLARS.worth(rebuild(model, record.usage, tokens), record.at) if model.prices else 0
+class Miss(NamedTuple):
+    cause: str = ""
+    tokens: int = 0
 
 
-def of_plan(before: Plan | None, plan: Plan, *, compacted: bool) -> tuple[str, drift.Drift | None]:
-    """What the proxy can see before any usage is known."""
-    conversation, prompt = plan.conversation, plan.prompt
-    if before:
-        if before.prompt.model != prompt.model:
-            return turn.MODEL_SWITCH, None
-        if before.conversation is not conversation and (compacted or prompt.last < before.prompt.last):
-            return turn.COMPACTION, None
-        if found := drift.find(before.prompt, prompt):
-            return turn.EDITED_HISTORY if found.region.startswith("message") else turn.CHANGED_HEAD, found
-        if not plan.is_warm and not prompt.extends(*before.prompt.tip):
-            return turn.EDITED_HISTORY, None
-    if conversation.last_at and not plan.is_warm and plan.markers:
-        if plan.at - conversation.last_at > FIVE_MINUTES:
-            return turn.IDLE_EXPIRY, None
-        if len(plan.effect.pruned) != conversation.pruned:
-            return turn.PRUNE, None
-    return "", None
+NO_MISS = Miss()
+
+
+def looks_rewound(usage: Usage, cached: int) -> bool:
+    return usage.prompt < _REWOUND * cached
+
+
+def name(previous: Previous, sent: Sending, usage: Usage, at: float, clue: str = "") -> Miss:
+    """`clue` is a cause that the witness saw for itself. It counts where nothing plainer explains the miss."""
+    if previous.was_compacted:
+        return Miss(turn.COMPACTION, usage.written)
+    lost = lost_tokens(usage, previous.cached)
+    if not lost:
+        return NO_MISS
+    if sent.model.name != previous.model:
+        return Miss(turn.MODEL_SWITCH, lost)
+    if at > previous.warm_until:
+        return Miss(turn.IDLE_EXPIRY, lost)
+    if clue:
+        return Miss(clue, lost)
+    if sent.effort != previous.effort:
+        return Miss(turn.CHANGED_SETTINGS, lost)
+    if looks_rewound(usage, previous.cached):
+        return Miss(turn.EDITED_HISTORY, lost)
+    return Miss(turn.UNKNOWN, lost)

@@ -44,7 +44,9 @@ class Habits:
     late_waits: float = 0  # that passed the horizon
     late_returns: float = 0
     sessions: float = 0
-    callers: dict[str, float] = field(default_factory=dict)  # for each rare tool, the sessions that called it
+    callers: dict[str, float] = field(
+        default_factory=dict
+    )  # the rare tools that were called lately, each with a weight
 
     def __post_init__(self) -> None:
         rows = [table.get(waiting, []) for table in (self.waited, self.returns) for waiting in _PRIOR_WAITS]
@@ -69,7 +71,7 @@ class Habits:
         if self.requests > tuning.MEMORY:
             for name in "requests", "refetches", "late_waits", "late_returns", "sessions":
                 setattr(self, name, getattr(self, name) / 2)
-            self.callers = {tool: count / 2 for tool, count in self.callers.items()}
+            self.callers = {tool: weight / 2 for tool, weight in self.callers.items() if weight >= 1}
             for counts in self.pauses, *self.waited.values(), *self.returns.values():
                 counts[:] = [count / 2 for count in counts]
 
@@ -94,9 +96,9 @@ class Habits:
         counts = [*tuning.PRIOR_PAUSES, *zip(lengths, self.pauses, strict=True)]
         return [(seconds, count / (self.requests + tuning.PRIOR_REQUESTS)) for seconds, count in counts if count]
 
-    def share_of_sessions_calling(self, tool: str) -> float:
-        prior = tuning.PRIOR_SESSIONS
-        return min(1, (self.callers.get(tool, 0) + tuning.RARE_TOOL_SHARE * prior) / (self.sessions + prior))
+    def chance_of_a_rare_call(self) -> float:
+        """That a session calls a rare tool which no earlier one did."""
+        return tuning.RARE_TOOL_SHARE * tuning.PRIOR_SESSIONS / (self.sessions + tuning.PRIOR_SESSIONS)
 
     def refetch_pressure(self) -> float:
         """Above 1 when the model asks for lost text more often than the target, which makes removing any shyer."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from cachelane.core.bill import Bill
+from cachelane.core.bill import Bill, reads_per_rewrite
 from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR
 from cachelane.planner import tuning
 from cachelane.planner.forecast.context import Terms
@@ -49,13 +49,15 @@ class Outlook:
 
     def pauses(self, size: float, ttl: int) -> Bill:
         """What pauses add to each request of a context that is cached for this long."""
-        terms, reads, rewrites = self.terms._replace(ttl=ttl), 0.0, 0.0
-        prices = terms.model.prices_for(terms.usage(size, size), math.inf)
+        terms = self.terms._replace(ttl=ttl)
+        most_pings = reads_per_rewrite(terms.model, terms.usage(size, size))
+        reads = 0.0
+        rewrites = 0.0
         for seconds, share in () if self.sub_agent else self.habits.pauses_per_request():
-            if self.pinged and seconds // ttl * prices.read < prices.write_5m and seconds < tuning.HORIZON:
+            if self.pinged and seconds // ttl < most_pings and seconds < tuning.HORIZON:
                 reads += share * (seconds // ttl)
-            else:
-                rewrites += share * (seconds > ttl)
+            elif seconds > ttl:
+                rewrites += share
         return terms.request(size, size, times=reads - rewrites) + terms.request(size, 0, times=rewrites)
 
     def carrying(self, size: float, requests: float) -> Bill:

@@ -13,17 +13,18 @@ from cachelane.core.cache import Entry, Layout, PromptCache
 from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR
 from cachelane.core.turn import Turn
 from cachelane.core.usage import Billed, Usage
-from cachelane.planner import events, pauses
-from cachelane.planner.accounting import causes, checks, lessons
-from cachelane.planner.accounting.baseline import Seen
+from cachelane.planner import events, expiry
+from cachelane.planner.accounting import checks, drift, lessons, sizes
+from cachelane.planner.accounting.observed import Observed, Previous, Role, Sending
+from cachelane.planner.books import Books
 from cachelane.planner.choose import Option, choose
 from cachelane.planner.draft import Draft
-from cachelane.planner.events import TIMED_OUT, Order, Resend, Send
+from cachelane.planner.events import TIMED_OUT, Order, Record, Resend, Send
 from cachelane.planner.forecast.context import Terms
 from cachelane.planner.frozen import NOTHING_FROZEN, Frozen
-from cachelane.planner.hands.shared import Books
-from cachelane.planner.moves.situation import Request, RequestMove
-from cachelane.planner.state import MAIN, Plan, Relayed, Thread, Traits
+from cachelane.planner.moves.situation import LAPSE, Request, RequestMove
+from cachelane.planner.pause import Cue, Pause
+from cachelane.planner.state import MAIN, Ping, Plan, Relayed, Thread, Traits
 
 RETRY_SECONDS = 2
 _LIKELY = 0.9  # that a prefix which has come twice comes again
@@ -33,10 +34,9 @@ _GRACE = 3  # requests' worth of the cap that a new caller gets, or its first wr
 class _Begun(NamedTuple):
     """What was true when a reply began, for when it ends."""
 
-    record: Turn
+    previous: Previous
     before: Plan | None
-    pinged: bool
-    renewed: bool
+    was_renewed: bool  # only pings can have kept the cache
 
 
 class ProxyHand:
@@ -168,29 +168,37 @@ class ProxyHand:
                 conversation.frozen = NOTHING_FROZEN
                 conversation.shrinker.restart()
         relayed.failures = 0
-        books.proxied.append((event.usage.input, event.usage.cache_read, event.usage.written))
+        books.note_proxied(event.usage)
         conversation.cache.record(plan.layout, plan.live, plan.markers, plan.lookup, plan.at)
         thread.agent_type = plan.traits.agent_type or thread.agent_type
-        record = books.record(plan.agent, plan.at, "proxy", "side" if plan.traits.side else "turn")
-        renewed = thread.pings > 0 and plan.at > thread.at + thread.ttl and plan.is_warm
-        self._begun[id(plan)] = _Begun(record, relayed.plan, thread.pings > 0, renewed)
+        was_renewed = thread.pings > 0 and plan.at > thread.at + thread.ttl and plan.is_warm
+        self._begun[id(plan)] = _Begun(thread.previous, relayed.plan, was_renewed)
         if not plan.traits.side:
-            record.cause, drift = causes.of_plan(relayed.plan, plan, compacted=thread.compacted)
-            record.drift_region, record.drift_kind = drift or ("", "")
-            self._note_markers(plan, record)
-            books.began(plan.agent, thread, plan.at, plan.ttl, foreign=plan.traits.foreign)
-            thread.model, thread.lessons_key = plan.prompt.model, self._lessons_key(plan.prompt.model, plan.traits)
-            thread.cached = thread.size = event.usage.prompt
-            thread.settled |= not plan.traits.pingable or not event.usage.cache_read + event.usage.written
-            relayed.plan, conversation.last_at = plan, plan.at
-            if relayed.retry_at is not None:
-                relayed.ping = relayed.retry_at = None
+            self._begin_turn(plan, event.usage)
         return [Send(plan)]
 
-    def _note_markers(self, plan: Plan, record: Turn) -> None:
+    def _sending(self, plan: Plan) -> Sending:
+        return Sending(self._books.knowledge.models[plan.prompt.model], plan.ttl)
+
+    def _begin_turn(self, plan: Plan, usage: Usage) -> None:
+        thread = self._books.thread(plan.agent)
+        relayed = self._relayed(plan.agent)
+        self._note_markers(plan)
+        self._books.began(plan.agent, plan.at, self._sending(plan), "proxy", foreign=plan.traits.foreign)
+        thread.lessons_key = self._lessons_key(plan.prompt.model, plan.traits)
+        thread.cached = usage.prompt
+        thread.size = usage.prompt
+        if not plan.traits.pingable or not usage.cache_read + usage.written:
+            thread.follow(Cue.LET_GO)
+        relayed.plan = plan
+        plan.conversation.last_at = plan.at
+        if relayed.retry_at is not None:
+            relayed.ping = None
+            relayed.retry_at = None
+
+    def _note_markers(self, plan: Plan) -> None:
         if plan.prompt.markers:
             return
-        record.cache_injected = int(bool(plan.markers))
         self._ventured += plan.last in plan.markers and not plan.conversation.last_at
         self._repaid += plan.lookup.hit >= 0 and self._repaid < self._ventured
         self._heads[plan.prompt.head_key] = (
@@ -203,51 +211,83 @@ class ProxyHand:
 
     # Its reply
 
+    def _observe(self, plan: Plan, role: Role, billed: Billed) -> Observed:
+        sent = Sending(plan.conversation.model, plan.ttl)
+        observed = self._books.observe(plan.agent, plan.at, "proxy", role, billed, sent)
+        own_ttl = min(observed.plain.ttl, plan.prompt.ttl) if plan.prompt.markers else 0
+        observed.plain = sent._replace(ttl=own_ttl)
+        return observed
+
     def answered(self, event: events.Answered) -> list[Order]:
-        plan, reply, books = event.plan, event.reply, self._books
-        begun, thread, billed = self._begun.pop(id(plan)), books.thread(plan.agent), reply.billed
-        if not billed or not billed.usage.prompt:  # a refusal, perhaps, which is free
+        plan = event.plan
+        reply = event.reply
+        begun = self._begun.pop(id(plan))
+        if not reply.billed or not reply.billed.usage.prompt:  # a refusal, perhaps, which is free
             return []
-        record, usage, conversation = begun.record, billed.usage, plan.conversation
-        books.proxied.append((usage.input, usage.cache_read, usage.written))
-        conversation.model = books.knowledge.models.serving(plan.prompt.model, reply.model)
-        record.message_id, record.fallbacks, terms = (
-            reply.id or None,
-            int(event.is_fallback),
-            self._plain_terms(plan, usage),
-        )
+        self._books.note_proxied(reply.billed.usage)
+        plan.conversation.model = self._books.knowledge.models.serving(plan.prompt.model, reply.model)
+        observed = self._observe(plan, Role.SIDE if plan.traits.side else Role.TURN, reply.billed)
+        observed.message_id = reply.id or None
+        # The id that was asked for names the thread's model, and the reply may give another for the same one.
+        is_same_model = begun.previous.model == plan.prompt.model
+        observed.previous = begun.previous._replace(model=observed.sent.model.name) if is_same_model else begun.previous
+        explained: list[Order] = []
         if plan.traits.compaction and reply.whole:
-            return books.compaction(record, thread, terms, Seen(billed, plan.at))
-        if plan.traits.side:
-            plain = thread.baseline.on_side_request(terms, Seen(billed, plan.at, steered=thread.pings > 0))
-            return books.enter(record, terms, billed, plain)
-        predicted, missed, is_our_miss = (
-            plan.predicted,
-            checks.fell_short(plan, usage),
-            self._check(event, begun, thread),
-        )
-        record.cause = record.cause or turn.UNKNOWN * missed
-        is_edited = len(plan.effect.pruned) != conversation.pruned
-        self._calibrate(event, billed, begun.before, thread, is_edited=is_edited)
-        by_client = record.cause in (turn.MODEL_SWITCH, turn.CHANGED_HEAD, turn.EDITED_HISTORY)
-        was_edited = bool(begun.before and begun.before.effect.results) and not plan.effect.results
-        is_steered = begun.pinged or is_edited or was_edited or is_our_miss or plan.is_promoted or terms.ttl < plan.ttl
-        resting, deferred = reply.whole and not reply.calls, self._view.deferred(plan.agent)
-        seen = Seen(
-            billed,
-            plan.at,
-            self._view.hidden(plan),
-            deferred,
-            is_steered and not by_client,
-            not plan.prompt.markers,
-            resting,
-        )
-        orders = books.turn(record, thread, terms, seen, list(reply.calls.values()))
-        self._describe(record, plan, usage)
+            observed.role = Role.COMPACTION
+            turns = self._books.compaction(observed)
+        elif plan.traits.side:
+            turns = self._books.side_request(observed)
+        else:
+            predicted = plan.predicted
+            turns = self._turn(event, begun, observed)
+            explained = [events.Explain(turns[0], plan, predicted)]
+        turns[0].fallbacks = int(event.is_fallback)
+        return [*map(Record, turns), *explained]
+
+    def _turn(self, event: events.Answered, begun: _Begun, observed: Observed) -> list[Turn]:
+        plan = event.plan
+        conversation = plan.conversation
+        before = begun.before
+        thread = self._books.thread(plan.agent)
+        is_our_miss = self._check(event, begun, thread)
+        newly_pruned = len(plan.effect.pruned) - conversation.pruned
+        sizes.calibrate(plan, before, event.reply, thread)
+        was_restored = bool(before and before.effect.results) and not plan.effect.results
+        is_restarted = bool(before and before.conversation is not conversation and plan.last < before.prompt.last)
+        found = None
+        if before and before.prompt.model == plan.prompt.model:
+            if is_restarted:
+                observed.previous = observed.previous._replace(was_compacted=True)
+            elif not observed.previous.was_compacted:
+                found = drift.find(before.prompt, plan.prompt)
+        observed.clue = self._clue(plan, before, found, is_pruned=newly_pruned != 0)
+        observed.is_edited = newly_pruned != 0 or was_restored or is_our_miss or plan.is_promoted
+        observed.hidden = self._view.hidden(plan)
+        observed.hidden_tools = self._view.deferred(plan.agent)
+        observed.calls = list(event.reply.calls.values())
+        observed.is_resting = event.reply.whole and not event.reply.calls
+        turns = self._books.turn(observed)
+        record = turns[0]
+        if found:
+            record.drift_region = found.region
+            record.drift_kind = found.kind
+        record.cache_injected = int(bool(plan.markers) and not plan.prompt.markers)
+        record.pruned_blocks = max(0, newly_pruned)
+        by_plugin = conversation.references.hook_tokens[plan.prompt.turn]
+        record.shrunk_tokens = int(conversation.per_text * (plan.shrunk_tokens + by_plugin))
         conversation.pruned = len(plan.effect.pruned)
         if not plan.traits.foreign:
-            books.knowledge.habits.refetches += conversation.references.take_surplus_rereads()
-        return [*orders, events.Explain(record, plan, predicted)]
+            self._books.knowledge.habits.refetches += conversation.references.take_surplus_rereads()
+        return turns
+
+    @staticmethod
+    def _clue(plan: Plan, before: Plan | None, found: drift.Drift | None, *, is_pruned: bool) -> str:
+        """What the proxy alone can see of why a request would miss."""
+        if found:
+            return turn.EDITED_HISTORY if found.region.startswith("message") else turn.CHANGED_HEAD
+        if before and not plan.prompt.extends(*before.prompt.tip):
+            return turn.EDITED_HISTORY
+        return turn.PRUNE if is_pruned else ""
 
     def _check(self, event: events.Answered, begun: _Begun, thread: Thread) -> bool:
         """Whether something that we added is to blame for a miss."""
@@ -269,50 +309,7 @@ class ProxyHand:
         if checks.miscounted(learned, plan, event.reply):  # which explains any miss; what was written is not our plan
             cache.entries = [entry for entry in cache.entries if entry.block <= max(-1, plan.lookup.hit)]
             return True
-        return not checks.read_as_predicted(learned, plan, usage, renewed=begun.renewed)
-
-    def _calibrate(
-        self, event: events.Answered, billed: Billed, before: Plan | None, thread: Thread, *, is_edited: bool
-    ) -> None:
-        """Sizes are estimates, and each reply corrects them."""
-        plan, conversation, baseline = event.plan, event.plan.conversation, thread.baseline
-        pruned = plan.layout.edits.removed[-1] - plan.effect.shrunk_tokens
-        follows = before and before.conversation is conversation and plan.prompt.extends(*before.prompt.tip)
-        if plan.clears and event.reply.whole:
-            conversation.pruned_scale = max(1, event.reply.cleared_tokens) / max(1, pruned)
-        elif before and follows and is_edited and pruned > 0 and not plan.effect.cleared:
-            earlier = (before.layout.edits.removed[-1] - before.effect.shrunk_tokens) * (
-                conversation.pruned_scale or conversation.per_text
-            )
-            added = (plan.layout.total + pruned) - (
-                before.layout.total + before.layout.edits.removed[-1] - before.effect.shrunk_tokens
-            )
-            conversation.pruned_scale = max(
-                0.5, (baseline.real + earlier + added * conversation.per_text - billed.context) / pruned
-            )
-        if (
-            before
-            and follows
-            and not is_edited
-            and not thread.fetching
-            and (added := plan.layout.total - before.layout.total) > 0
-        ):
-            ratio, weight = (billed.context - baseline.real) / added, added / (added + 10_000)
-            if 0.5 < ratio < 2:  # anything else is not text
-                conversation.text_scale = conversation.per_text * (1 - weight) + ratio * weight
-        conversation.scale = billed.context / max(1, plan.layout.total)
-
-    @staticmethod
-    def _describe(record: Turn, plan: Plan, usage: Usage) -> None:
-        conversation, prompt = plan.conversation, plan.prompt
-        if record.cause:
-            added = conversation.per_text * (prompt.tokens(prompt.last) - prompt.tokens(prompt.before_newest_turn or 0))
-            causes.note(
-                record, conversation.model, record.cause, usage.written - int(added) * (record.cause != turn.COMPACTION)
-            )
-        record.pruned_blocks = max(0, len(plan.effect.pruned) - conversation.pruned)
-        by_hook = conversation.references.hook_tokens[prompt.turn]
-        record.shrunk_tokens = int(conversation.per_text * (plan.shrunk_tokens + by_hook))
+        return not checks.read_as_predicted(learned, plan, usage, renewed=begun.was_renewed)
 
     # Pings
 
@@ -326,53 +323,72 @@ class ProxyHand:
 
     def ticked(self, at: float) -> list[Order]:
         """The main thread first, then the larger before the smaller: the cap may not have room for all."""
-        threads, orders = self._books.state.threads, list[Order]()
+        threads = self._books.state.threads
         due = [agent for agent in self._view.relayed if self.due(agent) <= at]
+        orders: list[Order] = []
         for agent in sorted(due, key=lambda agent: (agent != MAIN, -threads[agent].cached)):
-            relayed, thread = self._view.relayed[agent], threads[agent]
-            ping, relayed.ping, relayed.retry_at = relayed.ping, None, None
-            if not relayed.plan or (at < self._client.quiet_until and not ping) or thread.settled:
-                ping = None
-            elif not ping:
-                ping = pauses.at_tick(self._view, thread, relayed.plan, at)
-            elif at < ping.deadline and self._view.budget(at).affords(ping.plan.bill):
-                ping.plan.at, ping.is_retry = at, True
+            relayed = self._view.relayed[agent]
+            retry = relayed.ping
+            relayed.ping = None
+            relayed.retry_at = None
+            choice = self._choose_ping(threads[agent], relayed.plan, retry, at)
+            if isinstance(choice, Ping):
+                relayed.ping = choice
+                orders.append(choice)
             else:
-                ping = None
-            relayed.ping, thread.settled = ping, not ping
-            orders += [ping] if ping else []
+                threads[agent].let_lapse(is_capped=choice.is_capped)
         return orders
 
+    def _choose_ping(self, thread: Thread, last: Plan | None, retry: Ping | None, at: float) -> Ping | expiry.Verdict:
+        if not last or thread.pause is not Pause.OPEN:
+            return expiry.Verdict(LAPSE)
+        if not retry:
+            is_quiet = at < self._client.quiet_until
+            return expiry.Verdict(LAPSE) if is_quiet else expiry.at_tick(self._view, thread, last, at)
+        if at >= retry.deadline or not self._view.budget(at).affords(retry.plan.bill):
+            return expiry.Verdict(LAPSE)
+        retry.plan.at = at
+        retry.is_retry = True
+        return retry
+
     def pinged(self, event: events.Pinged) -> list[Order]:
-        plan, books, usage = event.ping.plan, self._books, event.usage
-        thread, relayed = books.thread(plan.agent), self._relayed(plan.agent)
-        is_current, record = (
-            bool(relayed.plan and relayed.plan.prompt is plan.prompt),
-            books.record(plan.agent, plan.at, "proxy"),
-        )
+        plan = event.ping.plan
+        relayed = self._relayed(plan.agent)
+        is_current = bool(relayed.plan and relayed.plan.prompt is plan.prompt)
         relayed.ping = None
-        if usage:
-            if is_current:
-                plan.conversation.cache.record(plan.layout, plan.live, plan.markers, plan.lookup, plan.at)
-            if event.ping.probe and usage.written:  # which proves nothing, since only the client's documents promise it
-                self._lessons(plan).stand_down(lessons.PROBE, "the start of a conversation had expired", event.at)
-            elif event.ping.probe:
-                self._lessons(plan).worked(lessons.KEEPALIVE, event.at)
-            return books.ping(record, thread, usage, plan.ttl * (is_current and not event.ping.probe))
+        if event.usage:
+            return self._enter_ping(event, event.usage, is_current=is_current)
         checks.ping_failed(self._lessons(plan), event.status, event.message, event.at)
         retry_at = event.at + max(RETRY_SECONDS, event.retry_after)
         self._client.quiet_until = max(self._client.quiet_until, event.at + min(event.retry_after, ONE_HOUR))
-        if (
-            is_current
-            and checks.is_passing(event.status)
-            and not event.ping.is_retry
-            and retry_at < event.ping.deadline
-        ):
-            relayed.ping, relayed.retry_at = event.ping, retry_at
+        may_retry = checks.is_passing(event.status) and not event.ping.is_retry and retry_at < event.ping.deadline
+        if is_current and may_retry:
+            relayed.ping = event.ping
+            relayed.retry_at = retry_at
         elif is_current:
-            thread.settled = True
+            self._books.thread(plan.agent).follow(Cue.LET_GO)
+        if event.status != TIMED_OUT:
+            return []
         # One that timed out may well have been billed, so it is counted.
-        return books.ping(record, thread, plan.predicted, 0) if event.status == TIMED_OUT else []
+        observed = self._observe(plan, Role.PING, Billed(plan.predicted, plan.predicted.prompt))
+        turns, _ = self._books.ping(observed, plan.bill, expected_read=0)
+        return [*map(Record, turns)]
+
+    def _enter_ping(self, event: events.Pinged, usage: Usage, *, is_current: bool) -> list[Order]:
+        plan = event.ping.plan
+        thread = self._books.thread(plan.agent)
+        if is_current:
+            plan.conversation.cache.record(plan.layout, plan.live, plan.markers, plan.lookup, plan.at)
+        if event.ping.probe and usage.written:  # which proves nothing, since only the client's documents promise it
+            self._lessons(plan).stand_down(lessons.PROBE, "the start of a conversation had expired", event.at)
+        elif event.ping.probe:
+            self._lessons(plan).worked(lessons.KEEPALIVE, event.at)
+        expected_read = thread.cached if is_current and not event.ping.probe else 0
+        observed = self._observe(plan, Role.PING, Billed(usage, usage.prompt))
+        turns, did_renew = self._books.ping(observed, plan.bill, expected_read=expected_read)
+        if expected_read and not did_renew:
+            thread.follow(Cue.LET_GO)
+        return [*map(Record, turns)]
 
     def forgotten(self, agent: str) -> None:
         self._view.relayed.pop(agent, None)

@@ -14,7 +14,7 @@ from cachelane.core.models import COMPACTION_BUFFER
 from cachelane.planner import tuning
 from cachelane.planner.choose import Option
 from cachelane.planner.forecast.outlook import Outlook
-from cachelane.planner.moves.situation import COMPACT, Pause
+from cachelane.planner.moves.situation import COMPACT, Expiry
 
 
 def _restart(outlook: Outlook, read: int) -> Bill:
@@ -27,11 +27,13 @@ def _afterwards(outlook: Outlook) -> Bill:
     return outlook.carrying(outlook.after_compaction, requests) - outlook.carrying(outlook.size, requests)
 
 
-def at_pause(pause: Pause) -> Iterator[Option[str]]:
-    outlook = pause.outlook
+def at_pause(expiry: Expiry) -> Iterator[Option[str]]:
+    outlook = expiry.outlook
     if outlook.size >= tuning.SMALLEST_COMPACTION:
         on_return = _restart(outlook, 0) + outlook.nuisance(tuning.REREADS) + _afterwards(outlook)
-        yield Option(COMPACT, outlook.terms.summary(outlook.size, outlook.size), on_return * (1 - pause.away(math.inf)))
+        yield Option(
+            COMPACT, outlook.terms.summary(outlook.size, outlook.size), on_return * (1 - expiry.away(math.inf))
+        )
 
 
 def expected_saving(outlook: Outlook, *, cold: bool) -> Bill:

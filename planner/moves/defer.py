@@ -14,7 +14,11 @@ SEARCH_TOOL = "ToolSearch"
 
 
 def options(outlook: Outlook, tool: str, tokens: int) -> Iterator[Option[bool]]:
-    terms, chance, context = outlook.terms, outlook.habits.share_of_sessions_calling(tool), tuning.CONTEXT_AT_SEARCH
+    if tool in outlook.habits.callers:
+        return
+    terms = outlook.terms
+    chance = outlook.habits.chance_of_a_rare_call()
+    context = tuning.CONTEXT_AT_SEARCH
     carried = terms.request(tokens, 0) + outlook.carrying(tokens, outlook.remaining)
     search = terms.request(context + tokens, context, tuning.REREAD_OUTPUT)
     yield Option(True, later=(search + carried) * chance - carried)

@@ -10,19 +10,19 @@ from cachelane.core.cache import look_up
 from cachelane.planner import tuning
 from cachelane.planner.choose import Option
 from cachelane.planner.moves import compact
-from cachelane.planner.moves.situation import PING, Pause
+from cachelane.planner.moves.situation import PING, Expiry
 from cachelane.planner.state import Plan
 
 
-def options(pause: Pause, at_risk: Bill, *, may_compact: bool) -> Iterator[Option[str]]:
+def options(expiry: Expiry, at_risk: Bill, *, may_compact: bool) -> Iterator[Option[str]]:
     """Runs of pings that start now, and end in a lapse or a compaction."""
     pings, away = 0.0, 1.0
     for count in range(1, tuning.PING_RUNS[-1] + 1):
-        pings, away = pings + away, pause.away(pause.idle + count * pause.period)
+        pings, away = pings + away, expiry.away(expiry.idle + count * expiry.period)
         if count in tuning.PING_RUNS:
-            then, run = pause.after(count * pause.period), pause.ping * (pings - 1) + pause.warm_return * (1 - away)
+            then, run = expiry.after(count * expiry.period), expiry.ping * (pings - 1) + expiry.warm_return * (1 - away)
             for ending in then.lapsing(), *(compact.at_pause(then) if may_compact else ()):
-                yield Option(PING, pause.ping, run + (ending.now + ending.later) * away, at_risk)
+                yield Option(PING, expiry.ping, run + (ending.now + ending.later) * away, at_risk)
 
 
 def whole(plan: Plan, now: float) -> Plan | None:

@@ -30,7 +30,7 @@ RequestMove = Callable[[Request], Iterable[Option[Plan]]]
 LAPSE, PING, COMPACT = "lapse", "ping", "compact"
 
 
-class Pause(NamedTuple):
+class Expiry(NamedTuple):
     """A cache that is about to expire. Each option's `later` is what the thread's return is expected to cost."""
 
     outlook: Outlook
@@ -46,7 +46,7 @@ class Pause(NamedTuple):
     def away(self, until: float) -> float:
         return self.outlook.habits.survival(self.waiting, self.idle, until)
 
-    def after(self, seconds: float) -> Pause:
+    def after(self, seconds: float) -> Expiry:
         return self._replace(idle=self.idle + seconds)
 
     @property
