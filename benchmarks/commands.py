@@ -69,10 +69,10 @@ def hooks():
     payload["tool_response"] = {"stdout": NOISY * 10}
     cli("hook", "session-start", stdin=payload)
     try:
-        events = "session-start", "pre-turn", "post-turn", "post-tool", "session-end"
+        events = "session-start", "pre-turn", "post-turn", "session-end"
         figures = {event: times_python(["hook", event], payload) for event in events}
         for event in "start", "prompt", "reply":
-            told = {"event": event, "session_id": "s", "cwd": os.getcwd(), "settings": {}, "model": DEFAULT_MODEL}
+            told = {"event": event, "session_id": "s", "cwd": os.getcwd(), "login": "key", "model": DEFAULT_MODEL}
             figures[f"event {event}"] = times_python(["hook", "event"], told | {"usage": {"input_tokens": 50_000}})
         return figures | {"statusline": times_python(["statusline"], payload), "target": 4}
     finally:

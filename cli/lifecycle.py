@@ -26,10 +26,10 @@ def install(options: Namespace) -> None:
             "No API key is set, so a subscription login would pass through the proxy. Anthropic's "
             "terms may not allow that."
         )
-    if not standing.why["compaction at pauses"]:
+    if not standing.why["compaction at pauses"] or not standing.why["compaction when large"]:
         terminal.say(
-            "When you step away from a long conversation, CacheLane may compact it. "
-            "`cachelane config set compaction.at_pauses false` turns that off."
+            "CacheLane may compact a long conversation when you step away (compaction.at_pauses), or as it grows "
+            "(compaction.when_large). `cachelane disable` stops all that changes what the model sees."
         )
     later = (
         "`cachelane status` shows what it saved"

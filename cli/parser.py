@@ -126,7 +126,13 @@ def _add_settings(commands: Commands) -> None:
         globs = _command(commands, name, "settings:globs", summary, remove="remove the glob", list="list the globs")
         globs.add_argument("glob", nargs="?", metavar="GLOB")
         globs.set_defaults(key=f"classification.{name}")
-    _command(commands, "disable", "settings:disable", "stop pruning", all="stop everything but recording")
+    _command(
+        commands,
+        "disable",
+        "settings:disable",
+        "stop changing what the model sees",
+        all="stop everything but recording",
+    )
     _command(commands, "enable", "settings:enable", "undo `disable`", all="accepted for symmetry; `enable` undoes both")
 
 
@@ -233,7 +239,7 @@ def build(wanted: str = "") -> ArgumentParser:
     commands.add_parser("statusline", help="one line for Claude Code's status bar")
     _command(commands, "mcp", "lifecycle:mcp", "the MCP server (Claude Code runs this)")
     hook = commands.add_parser("hook", help="a hook (Claude Code runs these)")
-    hook.add_argument("event", choices=("session-start", "pre-turn", "post-turn", "session-end", "post-tool", "event"))
+    hook.add_argument("event", choices=("session-start", "pre-turn", "post-turn", "session-end", "event"))
     return parser
 
 

@@ -90,7 +90,7 @@ def keepalive(options: Namespace) -> None:
 def prune(options: Namespace) -> None:
     config = _save({"pruner.k": options.k}) if options.k else configs.load()
     terminal.say(f"A result may be pruned after {config['pruner.k']} idle turns, once that pays.")
-    if not config["pruner.enabled"] or config["proxy.relay_only"]:
+    if not config.may_prune:
         terminal.say("Pruning is off until `cachelane enable`.")
 
 
@@ -112,7 +112,11 @@ def _say_what_is_on(config: Config) -> None:
 
 
 def disable(options: Namespace) -> None:
-    _say_what_is_on(_save({"proxy.relay_only": True} if options.all else {"pruner.enabled": False}))
+    _say_what_is_on(
+        _save(
+            {"proxy.relay_only": True} if options.all else {"pruner.enabled": False, "features.change_context": False}
+        )
+    )
     count, cost = database.read(lambda db: health.restoring_cost(db, time.time()))
     if count:
         terminal.say(
@@ -123,4 +127,4 @@ def disable(options: Namespace) -> None:
 
 
 def enable(_: Namespace) -> None:
-    _say_what_is_on(_save({"proxy.relay_only": False, "pruner.enabled": True}))
+    _say_what_is_on(_save({"proxy.relay_only": False, "pruner.enabled": True, "features.change_context": True}))

@@ -88,22 +88,13 @@ def _record(payload: dict[str, Any], *, with_transcript: bool) -> None:
     recorder.record(payload, with_transcript=with_transcript)
 
 
-def _shield_commands() -> None:
-    """Commands inherit the plugin's base URL, which would beat their own .env file. This gives them the original."""
-    from cachelane.store import routes
-
-    if path := os.environ.get("CLAUDE_ENV_FILE"):
-        with open(path, "ab") as file:
-            file.write(routes.UNBIND_IN_SHELL.encode())
-
-
 def _say(output: dict[str, Any] | None) -> None:
     if output:
         print(json.dumps(output), flush=True)
 
 
 def _run(event: str, watchdog: _Watchdog) -> None:
-    if event not in ("session-start", "pre-turn", "post-turn", "session-end", "post-tool"):
+    if event not in ("session-start", "pre-turn", "post-turn", "session-end"):
         return
     raw = sys.stdin.buffer.read(LARGEST_INPUT)
     watchdog.allow(HOOK_SECONDS)
@@ -113,13 +104,6 @@ def _run(event: str, watchdog: _Watchdog) -> None:
     except CacheLaneError as error:
         _say({"systemMessage": f"CacheLane cannot start: {error}"} if event == "session-start" else None)
         return
-    if event == "post-tool":
-        from cachelane.hooks import post_tool
-
-        _say(post_tool.replacement(payload, config))
-        return
-    if event == "session-start":
-        _shield_commands()
     try:  # noqa: SIM105 - contextlib is slow to import
         _say(_tell_daemon(event, payload, config))
     except CacheLaneError:  # the daemon has logged it, and the turn can still be recorded
@@ -138,11 +122,10 @@ def _answer_the_plugin(watchdog: _Watchdog, *, is_wanted: bool) -> None:
     """Whatever goes wrong, the answer is one JSON object, and leaves the client as if we were not installed."""
     from cachelane.hooks import event
 
-    answer = {}
+    answer = event.STEP_ASIDE
     try:
         raw = sys.stdin.buffer.read(LARGEST_INPUT)
         watchdog.allow(HOOK_SECONDS)
-        answer = event.stepping_aside()
         if is_wanted:
             answer = event.answer(files.parse_object(raw, "the event"), configs.load_or_last_good())
     finally:

@@ -41,7 +41,7 @@ def line(raw: bytes, now: float) -> str:
         return [*warmth, paid, words.saving(found[0]) if is_helped else "only recording; see `cachelane status`"]
 
     config = configs.load_or_last_good()
-    off = "disabled" if config["proxy.relay_only"] else "pruning off" * (not config["pruner.enabled"])
+    off = "disabled" if config["proxy.relay_only"] else "pruning off" * (not config.may_prune)
     return "CacheLane: " + " | ".join(filter(None, [off, *database.read(parts)]))
 
 

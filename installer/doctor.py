@@ -14,7 +14,7 @@ from functools import partial
 from sqlite3 import Connection, Row
 from typing import Any, NamedTuple
 
-from cachelane.core import CacheLaneError, words
+from cachelane.core import CacheLaneError, release, words
 from cachelane.core.config import Config
 from cachelane.installer import edits, install, plugin
 from cachelane.planner import stored
@@ -25,14 +25,14 @@ from cachelane.planner.stored import Remembered
 from cachelane.proxy import otlp
 from cachelane.proxy.upstream import Route, probe
 from cachelane.store import config as configs
-from cachelane.store import database, files, health, link, network, paths, recall, stats
+from cachelane.store import database, files, health, link, mod_report, network, paths, recall, stats
 from cachelane.store.client_settings import ANTHROPIC
 from cachelane.store.models import load_models
-from cachelane.store.standing import NOT_INSTALLED, Standing
+from cachelane.store.standing import NOT_INSTALLED, SILENT, Standing
 
 OK, WARN, FAIL = "ok", "warn", "fail"
-OLDEST_WITH_MODS = 2, 1, 287
 MOST_FALLBACKS, RECENT_TURNS, TURNS_TO_JUDGE = 0.05, 20, 5
+_UPDATE = "Run `claude update`."
 Finding = tuple[str, str, str]  # status, detail, fix
 
 
@@ -90,63 +90,72 @@ def _registration(config: Config) -> Finding:
 
 
 def _latest_session(db: Connection) -> Row | None:
-    query = (
-        "SELECT transcript, started_at, state FROM sessions LEFT JOIN session_states USING (id) "
-        "WHERE transcript IS NOT NULL AND last_at ORDER BY last_at DESC LIMIT 1"
-    )
+    query = "SELECT transcript FROM sessions WHERE transcript IS NOT NULL AND last_at ORDER BY last_at DESC LIMIT 1"
     row: Row | None = db.execute(query).fetchone()
     return row
 
 
-def _client_version() -> tuple[int, ...]:
-    """Read from the latest transcript, since running the client would have side effects."""
+def _client_version(here: Standing) -> str:
+    """As the plugin gave it, or else from the latest transcript: running the client would have side effects."""
+    if here.report and here.no_plugin != SILENT:
+        return str(here.report.get("version") or "")
     row = database.read(_latest_session)
     if not row or not os.path.isfile(row[0]):
-        return ()
+        return ""
     with open(row[0], "rb") as file:
         file.seek(max(0, os.path.getsize(row[0]) - (1 << 20)))
-        found = re.findall(rb'"version": ?"(\d{1,6})\.(\d{1,6})\.(\d{1,6})"', file.read())
-    return tuple(map(int, found[-1])) if found else ()
+        found = re.findall(rb'"version": ?"(\d{1,6}\.\d{1,6}\.\d{1,6})"', file.read())
+    return found[-1].decode() if found else ""
 
 
-def _client(_: Config) -> Finding:
-    version = _client_version()
-    name = ".".join(map(str, version))
-    if version and version < OLDEST_WITH_MODS:
-        return (
-            WARN,
-            f"{name} loads no mods, and before 2.1.285 loses the 1M window behind a base URL",
-            "Run `claude update`.",
-        )
-    return OK, name or "no session seen yet", ""
+def _loads_no_mods(version: str) -> bool:
+    return bool(version) and release(version) < release(mod_report.OLDEST_CLIENT)
+
+
+def _client(config: Config) -> Finding:
+    version = _client_version(Standing(config, os.getcwd()))
+    if _loads_no_mods(version):
+        needs = f"it needs {mod_report.OLDEST_CLIENT}; before 2.1.285, a base URL also loses the 1M window"
+        return WARN, f"{version} cannot load the plugin: {needs}", _UPDATE
+    if not mod_report.has_short_pings(version):
+        lacks = "each ping buys a short reply, and sub-agents get none"
+        return WARN, f"{version} is older than {mod_report.SHORT_PINGS_FROM}, so {lacks}", _UPDATE
+    return OK, version or "no session seen yet", ""
+
+
+def _why_the_plugin_is_missing(here: Standing, *, has_proxy: bool) -> Finding:
+    why = here.no_plugin
+    instead = "With an API key, `cachelane install --proxy` works without mods."
+    if why == NOT_INSTALLED:
+        return WARN, why, "Run `cachelane install`."
+    status = WARN if has_proxy else FAIL
+    if why == SILENT and _loads_no_mods(version := _client_version(here)):
+        return status, f"it cannot load, because Claude Code is {version}", f"{_UPDATE} {instead}"
+    if why == SILENT:
+        return WARN, why, f"Open a new window. If it stays so, `/plugin` in Claude Code may say why. {instead}"
+    return status, why, "Run `cachelane install`." if why.endswith("is gone") else instead
 
 
 def _plugin(config: Config) -> Finding:
-    why, record = Standing(config, os.getcwd()).no_plugin, install.read_record()
-    instead = "With an API key, `cachelane install --proxy` works without mods."
-    if not record or record.hooks_only:
-        return OK, why or "on, from a marketplace", ""
-    version, latest, mod = (
-        _client_version(),
-        database.read(_latest_session),
-        paths.claude(*paths.PLUGIN, "hooks", "mod.js"),
-    )
-    if not why and version and version < OLDEST_WITH_MODS:
-        why = f"mods cannot load, because Claude Code is {'.'.join(map(str, version))}"
-    elif (
-        not why
-        and latest
-        and os.path.exists(mod)
-        and latest["started_at"] > os.path.getmtime(mod)
-        and '"has_plugin":true' not in str(latest["state"])
-    ):
-        return WARN, "the mod did not load in the latest session", f"`/plugin` in Claude Code may say why. {instead}"
-    if why:
-        fix = "Run `cachelane install`." if why == NOT_INSTALLED or why.endswith("is gone") else instead
-        return WARN if record.fixed_route or why == NOT_INSTALLED else FAIL, why, fix
-    if os.path.exists(mod) and plugin.outdated():
+    here = Standing(config, os.getcwd())
+    record = install.read_record()
+    if here.no_plugin and (not record or record.hooks_only):
+        return OK, here.no_plugin, ""
+    if here.no_plugin:
+        return _why_the_plugin_is_missing(here, has_proxy=bool(record and record.fixed_route))
+    if os.path.isdir(paths.claude(*paths.PLUGIN)) and plugin.outdated():
         return WARN, "it is from another release or another Python", "Run `cachelane install`."
-    return OK, "on", ""
+    if not here.report:
+        return OK, "installed, and not heard from yet", ""
+    if here.report.get("is_guarded"):
+        fix = "Ask an administrator to enable the plugin in the managed settings; see the manual's page on rollout."
+        return WARN, "it runs, but managed settings keep it from pruning and summarising", fix
+    if here.report.get("offers_recall") is False:
+        fix = "Allow the cachelane MCP server, and leave out --strict-mcp-config and --no-session-persistence."
+        return WARN, "it runs, but leaves the context whole, since the model is not offered cachelane_expand", fix
+    if refused := here.report.get("refused"):
+        return WARN, f"it runs, but may not set {', '.join(map(str, refused))}", "Ask an administrator to allow that."
+    return OK, f"it last reported at {words.moment(here.report['at'])}", ""
 
 
 def _route(config: Config) -> Finding:
@@ -263,11 +272,7 @@ def _mechanisms(config: Config) -> Finding:
     if off := database.read(lambda db: health.off(db, time.time())):
         detail = "; ".join(f"{name}: {why}" for name, why in off.items())
         return WARN, detail, "None needed. To try again at once, run `cachelane doctor --forget`."
-    return (
-        (OK, "none has stood down", "")
-        if config["pruner.enabled"]
-        else (WARN, "pruning is off", "Run `cachelane enable`.")
-    )
+    return (OK, "none has stood down", "") if config.may_prune else (WARN, "pruning is off", "Run `cachelane enable`.")
 
 
 def _telemetry(config: Config) -> Finding:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 import shlex
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +19,6 @@ HOOKS = {
     "UserPromptSubmit": "pre-turn",
     "Stop": "post-turn",
     "SessionEnd": "session-end",
-    "PostToolUse": "post-tool",
 }
 ALLOW_RULE = "mcp__cachelane"
 HOOK_TIMEOUT_SECONDS = 15
@@ -64,7 +64,7 @@ def hook_command(name: str) -> str:
 
 def hook_group(event: str) -> dict[str, Any]:
     hook = {"type": "command", "command": hook_command(HOOKS[event]), "timeout": HOOK_TIMEOUT_SECONDS}
-    return ({"matcher": "Bash"} if event == "PostToolUse" else {}) | {"hooks": [hook]}
+    return {"hooks": [hook]}
 
 
 def is_ours(entry: object) -> bool:
@@ -122,6 +122,7 @@ class Editor:
                 env[name] = known["before"]
 
     def add_hooks(self) -> None:
+        self._remove_hooks(keep=HOOKS)  # such as an earlier release's
         for event, name in HOOKS.items():
             groups = self._container("settings", "hooks", event, like=[])
             ours = our_hooks(self.settings, event)
@@ -203,9 +204,9 @@ class Editor:
                 present.remove(known["item"])
         self.remove_empty_containers()
 
-    def _remove_hooks(self) -> None:
+    def _remove_hooks(self, keep: Container[str] = ()) -> None:
         for event, groups in self.settings.section("hooks", like={}).items():
-            if isinstance(groups, list) and our_hooks(self.settings, event):
+            if event not in keep and isinstance(groups, list) and our_hooks(self.settings, event):
                 for group in groups[:]:
                     hooks = group.get("hooks") if isinstance(group, dict) else None
                     if isinstance(hooks, list) and any(map(is_ours, hooks)):

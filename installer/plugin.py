@@ -23,9 +23,9 @@ def contents() -> dict[str, bytes]:
         f"export const COMMAND = {json.dumps(python_command())}\nexport const EVENT = ['hook', "
         "'event', '--installed']\n"
     )
+    scripts = [f"hooks/{script.name}" for script in sorted(PACKAGED.glob("hooks/*.js"))]
     copied = {
-        name: (PACKAGED / name).read_bytes()
-        for name in (".claude-plugin/plugin.json", "hooks/hooks.json", "hooks/mod.js")
+        name: (PACKAGED / name).read_bytes() for name in (".claude-plugin/plugin.json", "hooks/hooks.json", *scripts)
     }
     made = {".claude-plugin/marketplace.json": json.dumps(listing).encode(), "hooks/command.js": command.encode()}
     return {paths.claude(*paths.PLUGIN, *name.split("/")): data for name, data in (copied | made).items()}

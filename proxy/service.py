@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import json
+import os
 from collections.abc import Callable
 from contextlib import suppress
+from sqlite3 import Connection
 from typing import Any
 
 from cachelane.core import CacheLaneError
 from cachelane.core.bill import Tariff
 from cachelane.core.config import Config
-from cachelane.core.usage import as_object
 from cachelane.planner import events
 from cachelane.planner.state import Knowledge
 from cachelane.proxy import otlp, pings, plugin, wire
@@ -23,7 +24,7 @@ from cachelane.proxy.server import Exchange
 from cachelane.proxy.storage import Storage
 from cachelane.proxy.traffic import Traffic
 from cachelane.proxy.upstream import Response, Upstream, UpstreamError
-from cachelane.store import client_settings, files, ledger, limits, meter, paths, telemetry
+from cachelane.store import client_settings, files, ledger, limits, meter, mod_report, paths, telemetry
 from cachelane.store import config as configs
 from cachelane.store.models import load_usable_models
 
@@ -103,24 +104,40 @@ class Service:
 
     async def on_plugin_event(self, raw: dict[str, Any]) -> dict[str, Any]:
         self.refresh()
-        identity, now, memory = plugin.text(raw.get("session_id")), self.clock.now(), self.traffic.memory
-        if not identity or not (event := plugin.event_of(raw, self.knowledge.models, now)):
+        identity = plugin.text(raw.get("session_id"))
+        now = self.clock.now()
+        memory = self.traffic.memory
+        event = plugin.event_of(raw, self.knowledge.models, now)
+        if not identity or not event:
             return {}
         if isinstance(event, events.Ended):
             memory.end(identity)
             return {}
-        held, readings = await memory.session(identity), meter.readings_in(raw.get("limits"))
-        if readings:
-            held.session.handle(events.Hinted(event.at, subscription=True))
-        if place := as_object(raw.get("place")):
-            self.storage.later(lambda db: ledger.note_session(db, identity, place["project"], place["transcript"]))
+        held = await memory.session(identity)
         answer = plugin.answer(self.traffic.tell(held, event))
+        if isinstance(event, events.Started | events.Rested):
+            self._note_window(identity, raw, event)
         memory.save(held)
         memory.reschedule(held)
+        readings = meter.readings_in(raw.get("limits")) if isinstance(event, events.Replied) else []
         if notice := readings and await self._note_readings(identity, readings, plugin.moment(raw.get("at"), now)):
             answer["notice"] = f"{answer.get('notice', '')} {notice}".strip()
-        client = held.session.state.client
-        return answer | {"login": ("subscription" if client.subscription else "key") * client.has_plugin}
+        return answer
+
+    def _note_window(self, session: str, raw: dict[str, Any], event: events.Told) -> None:
+        folder = raw.get("cwd")
+        transcript = raw.get("transcript")
+        report = plugin.report_of(raw, event.facts)
+        if not report or not isinstance(folder, str) or not os.path.isabs(folder):
+            return
+
+        def note(db: Connection) -> None:
+            with suppress(ValueError):  # no folder can have such a name
+                project = paths.project_of(os.path.realpath(folder))
+                ledger.note_session(db, session, project, transcript if isinstance(transcript, str) else "")
+                mod_report.save(db, project, report, event.at)
+
+        self.storage.later(note)
 
     async def _note_readings(self, session: str, readings: list[meter.Reading], at: float) -> str:
         is_new, self._readings, notice = readings != self._readings, readings, ""

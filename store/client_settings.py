@@ -87,7 +87,7 @@ def personal() -> dict[str, Any]:
     """The settings that hold in every project, with only Claude Code's own variables."""
     settings = merged([layer for layer in scopes(os.sep) if layer[0] != PROJECT])
     ours = "CLAUDE_CODE_", "OTEL_", "CACHELANE_OTLP", "FORCE_PROMPT", "DISABLE_PROMPT", "ENABLE_PROMPT"
-    is_paid = has_key(settings["env"], has_helper=bool(settings.get("apiKeyHelper")), interactive=True)
+    is_paid = has_key(settings["env"], has_helper=bool(settings.get("apiKeyHelper")))
     return settings | {
         "has_key": is_paid,
         "env": {name: value for name, value in sorted(settings["env"].items()) if name.startswith(ours)},
@@ -103,10 +103,10 @@ def provider(env: Mapping[str, str]) -> str:
     return next((name for switch, name in _PROVIDERS.items() if is_on(env.get(f"CLAUDE_CODE_USE_{switch}"))), "")
 
 
-def has_key(env: Mapping[str, str], *, has_helper: bool, interactive: bool) -> bool:
-    """Whether requests are paid by the token. In doubt, the login is taken for a subscription."""
+def has_key(env: Mapping[str, str], *, has_helper: bool) -> bool:
+    """A guess for advice, until the plugin has reported the login. No request depends on it."""
     key, token = env.get("ANTHROPIC_API_KEY", ""), env.get("ANTHROPIC_AUTH_TOKEN", "")
-    if provider(env) or token or has_helper or (key and not interactive):
+    if provider(env) or token or has_helper:
         return bool(provider(env)) or not (token or key).startswith("sk-ant-oat")
     state = read(paths.claude_state())
     answers = state.get("customApiKeyResponses")

@@ -8,7 +8,7 @@ import os
 import sys
 import time
 
-from cachelane.core import VERSION, CacheLaneError
+from cachelane.core import VERSION, CacheLaneError, release
 from cachelane.store import files, network, paths, routes
 from cachelane.store.client_settings import ANTHROPIC
 from cachelane.store.client_settings import BASE_URL as BASE_URL
@@ -75,10 +75,6 @@ def presence(session: str, config: Config) -> dict[str, Any]:
     upstream = upstream_of(url, config)
     route = {"upstream": upstream, "key": (routes.of(url) or ("",))[0], "network": network.to(upstream, os.environ)}
     return {"session": session, "route": route}
-
-
-def _release(version: object) -> list[int]:
-    return [int(part) for part in str(version).split(".") if part.isdigit()]
 
 
 class Daemon:
@@ -153,10 +149,28 @@ class Daemon:
 
     @property
     def _is_outdated(self) -> bool:
-        return bool(self.hello["detached"]) and _release(self.hello["version"]) < _release(VERSION)
+        return bool(self.hello["detached"]) and release(str(self.hello["version"])) < release(VERSION)
+
+    def _could_be_found(self, state: str) -> bool:
+        """Whether a new daemon could be reached. Without a home to write in, it cannot leave a token or a port."""
+        if state == ABSENT and read_token():
+            return True
+        try:
+            paths.make_home()
+            files.write_atomic(probe := paths.own(f"{paths.DAEMON_PORT}.cachelane-{os.getpid()}.tmp"), b"0")
+            files.remove(probe)
+        except OSError:
+            return False
+        return True
 
     def _start(self, state: str, name: str, payload: object) -> tuple[str, Any]:
-        deadline, starting, child = time.monotonic() + START_SECONDS, None, None
+        could_be_found = self._could_be_found(state)
+        must_relay = state == ABSENT and is_ours(os.environ.get(BASE_URL, ""), self.config)
+        if not could_be_found and not must_relay:
+            return state, None
+        deadline = time.monotonic() + START_SECONDS
+        starting = None
+        child = None
         try:
             paths.make_home()
             starting = files.lock(paths.own(paths.START_LOCK), START_SECONDS)  # many hooks at once start one daemon
@@ -164,9 +178,10 @@ class Daemon:
             pass  # a read-only home: the port then settles which of them runs
         try:
             while time.monotonic() < deadline and not (child and child.poll() is not None):
-                is_worth_asking = state == ABSENT or self._port_in_use()  # a stranger may be slow to answer
-                if is_worth_asking and (found := self.ask(name, payload))[0] == OURS:
-                    return found
+                if state == ABSENT or self._port_in_use():  # a stranger may be slow to answer
+                    found = self.ask(name, payload)
+                    if found[0] == OURS or (found[0] != ABSENT and not could_be_found):
+                        return found
                 child = child or self._spawn()
                 time.sleep(0.02)
             return self.ask(name, payload)

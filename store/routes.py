@@ -12,15 +12,6 @@ from _blake2 import blake2s  # hashlib would load OpenSSL
 
 VIA, END = "/via/", "/~"
 _LOOPBACK = "http://127.0.0.1:", "http://localhost:", "http://[::1]:"
-# Undoes `bound` for a URL that names a process's network settings, as only the plugin's do.
-UNBIND_IN_SHELL = f"""
-case "${{ANTHROPIC_BASE_URL-}}" in http://*{VIA}{"?" * 24}.*/\\~)
-  ANTHROPIC_BASE_URL=${{ANTHROPIC_BASE_URL#*{VIA}*/}}
-  ANTHROPIC_BASE_URL=${{ANTHROPIC_BASE_URL%/\\~}}
-  ANTHROPIC_BASE_URL=${{ANTHROPIC_BASE_URL%%/*}}://${{ANTHROPIC_BASE_URL#*/}}
-  if [ "$ANTHROPIC_BASE_URL" = https://api.anthropic.com ]; then unset ANTHROPIC_BASE_URL; fi
-esac
-"""
 
 
 def sign(token: str, text: str) -> str:

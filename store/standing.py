@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 
 from cachelane.core import CacheLaneError
-from cachelane.store import client_settings, files, link, network, paths
-from cachelane.store.client_settings import ANTHROPIC, BASE_URL, MANAGED
+from cachelane.store import client_settings, database, files, link, mod_report, network, paths
+from cachelane.store.client_settings import BASE_URL, MANAGED
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping
+    from sqlite3 import Connection
     from typing import Any
 
     from cachelane.core.config import Config
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
 MARKETPLACE = "cachelane-local"
 PLUGIN_ID = f"cachelane@{MARKETPLACE}"
 NOT_INSTALLED = "it is not installed"
+SILENT = "it did not report in the latest session"
+GUARDED = "managed settings keep compactions from a user's plugin; an administrator can enable it there"
+_GUARD_MOD = "cc-plugin-sec-default@builtin"
 
 
 def _record() -> dict[str, Any]:
@@ -35,23 +39,14 @@ def _named_in(layers: Layers, key: str) -> tuple[str, str, Any]:
     return "", "", None
 
 
-def why_unrouted(layers: Layers, env: Mapping[str, str], config: Config, upstream: str, *, has_key: bool) -> str:
-    """Why the plugin does not point a process with these variables at the proxy, if so."""
-    scope, path, _ = _named_in(layers, f"env.{BASE_URL}")
-    is_plain = upstream.startswith(("http://", "https://")) and upstream.isascii() and not set(upstream) & set("@?#~ ")
-    reasons = (
-        (f"Claude Code reaches {client_settings.provider(env)} by its own way", client_settings.provider(env)),
-        ("no API key is set, and a subscription login never passes through CacheLane", not has_key),
-        ("features.plugin_uses_proxy is off", not config["features.plugin_uses_proxy"]),
-        ("another proxy sits in front of CacheLane", _record().get("keep_base_url")),
-        (f"your organisation sets the base URL, in {path}", scope == MANAGED),
-        (
-            "behind it, Claude Code would stop fetching your organisation's managed settings",
-            upstream == ANTHROPIC and client_settings.fetches_managed_settings(),
-        ),
-        ("the base URL is not a plain http(s) address", not is_plain or env.get("ANTHROPIC_UNIX_SOCKET")),
-    )
-    return next((reason for reason, applies in reasons if applies), "")
+def _file_that_blocks_mods(layers: Layers) -> str:
+    for scope, path, layer in layers:
+        found: Any = layer
+        for key in "pluginConfigs", _GUARD_MOD, "options", "allowManagedModsOnly":
+            found = found.get(key) if isinstance(found, dict) else None
+        if scope == MANAGED and found:
+            return path
+    return ""
 
 
 def _why_no_plugin(layers: Layers, env: Mapping[str, str]) -> str:
@@ -63,9 +58,10 @@ def _why_no_plugin(layers: Layers, env: Mapping[str, str]) -> str:
         off = next((f"it is turned off in {path}" for _, _, path in enabled.values()), "")
         return off or ("you installed hooks only" if _record().get("hooks_only") else NOT_INSTALLED)
     is_managed = any(on and scope == MANAGED for on, scope, _ in enabled.values())
+    if not is_managed and (path := _file_that_blocks_mods(layers)):
+        return f"mods cannot load, because {path} sets allowManagedModsOnly"
     for key in (
-        "disableAllHooks",
-        *["allowManagedModsOnly", "allowManagedHooksOnly", "strictKnownMarketplaces"] * (not is_managed),
+        ["disableAllHooks"] if is_managed else ["disableAllHooks", "allowManagedHooksOnly", "strictKnownMarketplaces"]
     ):
         scope, path, value = _named_in(layers, key)
         if value not in (None, False) and (scope == MANAGED or key == "disableAllHooks"):
@@ -76,55 +72,103 @@ def _why_no_plugin(layers: Layers, env: Mapping[str, str]) -> str:
     return f"its folder {paths.claude(*paths.PLUGIN)} is gone" * is_lost
 
 
+def _last_heard(folder: str) -> tuple[dict[str, Any], float]:
+    """The plugin's last report, and when a session has run without it since, if one has."""
+
+    def read(db: Connection) -> tuple[dict[str, Any], float]:
+        return mod_report.latest(db, paths.project_of(os.path.realpath(folder))), mod_report.silent_at(db)
+
+    try:
+        return database.read(read)
+    except CacheLaneError:  # `doctor` names that
+        return {}, 0
+
+
+def _was_installed_since(at: float) -> bool:
+    stamp = files.stamp(paths.claude(*paths.PLUGIN, "hooks", "command.js"))
+    return bool(stamp and stamp[1] / 1e9 > at)
+
+
+def _first(*reasons: tuple[object, str]) -> str:
+    return next((reason for applies, reason in reasons if applies), "")
+
+
 class Standing:
-    """`no_plugin` and `no_proxy` say why that hand does not run, and are empty if it does."""
+    """`no_plugin` and `no_proxy` say why that hand does not run, and are empty if it does.
+
+    The settings say what should run. Once the plugin has reported, its word counts instead.
+    """
 
     def __init__(self, config: Config, folder: str, layers: Layers | None = None) -> None:
         layers = client_settings.scopes(folder) if layers is None else layers
-        settings, self.config = client_settings.merged(layers), config
-        env = self.env = settings["env"]
-        self.url, self.provider = env.get(BASE_URL, ""), client_settings.provider(env)
-        self.upstream, self.is_fixed = link.upstream_of(self.url, config), link.is_ours(self.url, config)
-        self.has_key = client_settings.has_key(env, has_helper=bool(settings.get("apiKeyHelper")), interactive=True)
+        settings = client_settings.merged(layers)
+        self.config = config
+        self.env = settings["env"]
+        self.url = self.env.get(BASE_URL, "")
+        self.provider = client_settings.provider(self.env)
+        self.upstream = link.upstream_of(self.url, config)
+        self.is_fixed = link.is_ours(self.url, config)
+        self.report, silent_at = _last_heard(folder)
+        if self.report:
+            self.has_key = self.report.get("login") == "key"
+        else:
+            self.has_key = client_settings.has_key(self.env, has_helper=bool(settings.get("apiKeyHelper")))
         self.has_hooks = not settings.get("disableAllHooks") and any(
             "cachelane.cli hook" in str(layer.get("hooks")) for _, _, layer in layers
         )
-        self.no_plugin = _why_no_plugin(layers, env)
-        self.no_proxy = why_unrouted(layers, env, config, self.upstream, has_key=self.has_key)
-        if not self.provider and (self.is_fixed or _record().get("keep_base_url")):
-            is_diverted = self.is_fixed and self.no_plugin and network.outbound_proxy(env, self.url)
-            self.no_proxy = "Claude Code would send its requests to your outbound proxy instead" * bool(is_diverted)
-        elif self.no_plugin and not self.provider:
-            _, path, own = _named_in(layers, f"env.{BASE_URL}")
-            self.no_proxy = (
-                f"{path} sets another base URL"
-                if own is not None and _record().get("fixed_route")
-                else "nothing points Claude Code at it"
-            )
-        self.why = self._why_off(settings)
-
-    def _why_off(self, settings: Mapping[str, Any]) -> dict[str, str]:
-        """For each mechanism, why it is off; empty if it is on."""
-        config, plugin, proxy = (
-            self.config,
-            self.no_plugin and "it needs the plugin",
-            self.no_proxy and "it needs the proxy",
+        self.no_plugin = _why_no_plugin(layers, self.env) or (
+            SILENT if silent_at and not _was_installed_since(silent_at) else ""
         )
+        self.no_proxy = self._why_no_proxy(layers)
+        self.why = self._why_off()
 
-        def switch(key: str) -> str:
-            return f"{key} is off" * (config[key] in (False, "off"))
+    def _why_no_proxy(self, layers: Layers) -> str:
+        if self.provider:
+            return f"Claude Code reaches {self.provider} by its own way"
+        if self.is_fixed and network.outbound_proxy(self.env, self.url):
+            return "Claude Code would send its requests to your outbound proxy instead"
+        if self.is_fixed or _record().get("keep_base_url"):
+            return ""
+        _, path, own = _named_in(layers, f"env.{BASE_URL}")
+        if own is not None and _record().get("fixed_route"):
+            return f"{path} sets another base URL"
+        return "only `install --proxy` and `run` use it"
 
-        by_hand = "auto-compact is off" * (settings.get("autoCompactEnabled") is False)
+    def _switch(self, key: str) -> tuple[bool, str]:
+        return self.config[key] in (False, "off"), f"{key} is off"
+
+    def _why_off(self) -> dict[str, str]:
+        """For each mechanism, why it is off; empty if it is on."""
+        said = self.report.get
+        needs_plugin = self.no_plugin, "it needs the plugin"
+        needs_either = self.no_plugin and self.no_proxy, "it needs the plugin or the proxy"
+        disabled = not self.config["features.change_context"], "`cachelane disable` is in force"
+        against_summaries = (
+            disabled,
+            self._switch("pruner.enabled"),
+            needs_plugin,
+            (said("is_guarded"), GUARDED),
+            (said("offers_recall") is False, "the model is not offered cachelane_expand"),
+            (said("auto_compaction") is False, "auto-compact is off"),
+            (said("chose_window"), "you have set the compaction window"),
+        )
         why = {
-            "pings": "they need an API key" * (not self.has_key)
-            or switch("keepalive.policy")
-            or (plugin and proxy and "it needs the plugin or the proxy"),
-            "compaction at pauses": switch("compaction.at_pauses") or plugin or by_hand,
-            "deferred tools": switch("tools.defer") or plugin,
-            "pruning": switch("pruner.enabled") or proxy,
-            "shrinking": switch("compression.enabled") or "it needs the hooks" * (not self.has_hooks),
+            "pings": _first((not self.has_key, "they need an API key"), self._switch("keepalive.policy"), needs_either),
+            "compaction at pauses": _first(
+                self._switch("compaction.at_pauses"),
+                *against_summaries,
+                (said("idle_compaction") is False, "idleCompaction is off"),
+            ),
+            "compaction when large": _first(self._switch("compaction.when_large"), *against_summaries),
+            "deferred tools": _first(disabled, self._switch("tools.defer"), needs_plugin),
+            "pruning": _first(disabled, self._switch("pruner.enabled"), (self.no_proxy, "it needs the proxy")),
+            "shrinking": _first(disabled, self._switch("compression.enabled"), needs_plugin),
         }
-        return dict.fromkeys(why, "`cachelane disable --all` is in force") if config["proxy.relay_only"] else why
+        if refused := said("refused"):
+            why["1-hour caching"] = f"Claude Code refused to set {', '.join(map(str, refused))}"
+        if self.config["proxy.relay_only"]:
+            return dict.fromkeys(why, "`cachelane disable --all` is in force")
+        return why
 
     @property
     def problem(self) -> str:
@@ -137,9 +181,24 @@ class Standing:
 
     @property
     def hands(self) -> str:
-        to = f"the proxy (to {self.upstream if not _record().get('keep_base_url') else self.config.upstream})"
-        running = ["the plugin"] * (not self.no_plugin) + [to] * (not self.no_proxy) + ["the hooks"] * self.has_hooks
-        missing = [f" No {name}: {why}." for name, why in (("plugin", self.no_plugin), ("proxy", self.no_proxy)) if why]
+        running = []
+        missing = []
+        if self.no_plugin == SILENT:
+            missing.append(f" No plugin: {SILENT}; `cachelane doctor` names the fix.")
+        elif self.no_plugin:
+            missing.append(f" No plugin: {self.no_plugin}.")
+        elif self.report:
+            running.append(f"the plugin (in Claude Code {self.report.get('version') or 'of unknown version'})")
+        else:
+            running.append("the plugin (not heard from yet)")
+        if self.no_proxy:
+            missing.append(f" No proxy: {self.no_proxy}.")
+        else:
+            running.append(
+                f"the proxy (to {self.config.upstream if _record().get('keep_base_url') else self.upstream})"
+            )
+        if self.has_hooks:
+            running.append("the hooks")
         return f"Runs here: {', '.join(running)}.{''.join(missing)}" if running else f"Nothing runs here.{missing[0]}"
 
     def switches(self, also_off: Mapping[str, str] | None = None) -> list[str]:
