@@ -17,34 +17,36 @@ from pathlib import Path
 
 import pytest
 
-from cachelane.store import files
-from tests.helpers import DONE, ROOT, wait_until
+from cachelane.store import files, mod_report
+from tests.helpers import DONE, ROOT, wait_until, write_settings
 
 KEY = "sk-ant-made-up-00000000000000000000"
 SUMMARY = b"CRITICAL: Respond with TEXT ONLY"
 INSIDE, PREFIX = "CACHELANE_TEST_ISOLATED", Path(os.environ.get("CACHELANE_TEST_CLIENT") or ROOT / ".client")
+OLDEST = mod_report.OLDEST_CLIENT
 STARTING_ENV = dict(os.environ)
 
 
 @functools.cache
-def binary():
+def binary(version="latest"):
+    prefix = PREFIX if version == "latest" else PREFIX / version
     pattern = "node_modules/@anthropic-ai/claude-code-*/claude*"
-    PREFIX.mkdir(exist_ok=True)
-    held = files.lock(str(PREFIX / "fetching.lock"), 600)  # tests run side by side
+    prefix.mkdir(exist_ok=True, parents=True)
+    held = files.lock(str(prefix / "fetching.lock"), 600)  # tests run side by side
     try:
-        _fetch_unless_there(pattern)
+        if not any(prefix.glob(pattern)):
+            _fetch(version, prefix)
     finally:
         os.close(held)
-    return str(min(PREFIX.glob(pattern), key=lambda path: len(str(path))))
+    return str(min(prefix.glob(pattern), key=lambda path: len(str(path))))
 
 
-def _fetch_unless_there(pattern):
-    if not any(PREFIX.glob(pattern)):
-        if not (npm := shutil.which("npm")):
-            pytest.skip("npm is missing, so Claude Code cannot be fetched")
-        env = {name: value for name, value in STARTING_ENV.items() if not name.startswith(("ANTHROPIC", "CLAUDE"))}
-        command = [npm, "install", "--ignore-scripts", "--prefix", PREFIX, "@anthropic-ai/claude-code"]
-        subprocess.run(command, check=True, env=env, capture_output=True)
+def _fetch(version, prefix):
+    if not (npm := shutil.which("npm")):
+        pytest.skip("npm is missing, so Claude Code cannot be fetched")
+    env = {name: value for name, value in STARTING_ENV.items() if not name.startswith(("ANTHROPIC", "CLAUDE"))}
+    command = [npm, "install", "--ignore-scripts", "--prefix", prefix, f"@anthropic-ai/claude-code@{version}"]
+    subprocess.run(command, check=True, env=env, capture_output=True)
 
 
 @functools.cache
@@ -69,6 +71,7 @@ def isolated(test):
     @functools.wraps(test)
     def wrapper(**fixtures):
         binary()
+        binary(OLDEST)
         if os.environ.get(INSIDE) or not can_isolate():
             return test(**fixtures)
         name = os.environ["PYTEST_CURRENT_TEST"].rpartition(" ")[0]
@@ -86,6 +89,25 @@ def tool(name, /, **arguments):
 
 def thinking():
     return {"type": "thinking", "thinking": "", "signature": uuid.uuid4().hex}
+
+
+def on_a_plan(claude, home):
+    del claude.env["ANTHROPIC_API_KEY"]
+    login = {
+        "accessToken": "sk-ant-oat01-made-up",
+        "expiresAt": 4e12,
+        "scopes": ["user:inference"],
+        "subscriptionType": "max",
+    }
+    write_settings({"claudeAiOauth": login}, home / ".claude" / ".credentials.json")
+
+
+def under_managed_settings(managed, folder):
+    """The start of a command line that gives the client an /etc of its own."""
+    if not os.environ.get(INSIDE):
+        pytest.skip("needs a namespace, to give the client an /etc of its own")
+    write_settings(managed, folder / "etc" / "claude-code" / "managed-settings.json")
+    return "unshare", "-m", "sh", "-c", 'mount --bind "$0" /etc && exec "$@"', folder / "etc"
 
 
 class ClaudeCode:
@@ -117,12 +139,18 @@ class ClaudeCode:
     def _model(self, handler):
         if SUMMARY in handler.raw:
             return [{"type": "text", "text": "<summary>Some work was done.</summary>"}]
+        if b"only keeps the prompt cache warm" in handler.raw:
+            return DONE
         queue = self.sub if handler.headers.get("x-claude-code-agent-id") else self.main
         reply = queue.pop(0) if queue and b'"tools":[{' in handler.raw else DONE
         return reply(handler) if callable(reply) else reply
 
-    def run(self, prompt, *arguments, under=()):
-        command = [*under, binary(), "-p", "--output-format", "json", *arguments]
+    @property
+    def last_turn(self):
+        return next(request for request in reversed(self.mock.requests) if b'"tools":[{' in request.raw)
+
+    def run(self, prompt, *arguments, under=(), version="latest"):
+        command = [*under, binary(version), "-p", "--output-format", "json", *arguments]
         done = subprocess.run(command, input=prompt, env=self.env, capture_output=True, text=True, timeout=120)
         assert done.stdout.startswith("{"), done.stdout + done.stderr
         return json.loads(done.stdout)
@@ -153,14 +181,16 @@ class Window:
 class Screen:
     """The interactive client, on a pseudo-terminal."""
 
-    def __init__(self, env):
+    def __init__(self, env, *arguments, version="latest"):
         import fcntl
         import termios
 
         self._keys, terminal = os.openpty()
         fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 50, 250, 0, 0))
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
-        self._process = subprocess.Popen([binary()], env=env | {"TERM": "xterm"}, start_new_session=True, **streams)
+        self._process = subprocess.Popen(
+            [binary(version), *arguments], env=env | {"TERM": "xterm"}, start_new_session=True, **streams
+        )
         os.close(terminal)
         self._shown = b""
         threading.Thread(target=self._watch, daemon=True).start()
@@ -185,6 +215,13 @@ class Screen:
         os.write(self._keys, text.encode())
         time.sleep(0.5)  # or it is taken for a paste
         os.write(self._keys, b"\r" * enter)
+
+    def ask(self, claude, prompt):
+        """Waits for the end of the turn, whose last reply is made here."""
+        answer = f"Answer{uuid.uuid4().hex[:8]}"
+        claude.main.append([{"type": "text", "text": answer}])
+        self.type(prompt)
+        self.wait_for(answer)
 
     def __enter__(self):
         self.wait_for("\u276f")

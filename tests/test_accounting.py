@@ -134,22 +134,41 @@ def test_a_change_of_model_is_not_taken_for_a_warm_cache(rig):
     assert totals()["saved_share"] == pytest.approx(0, abs=0.02)
 
 
-def test_a_pdf_that_is_larger_than_it_looks_earns_no_credit(rig, mock):
-    """The API bills 80,000 tokens for a few bytes, which no prune removes."""
+@pytest.mark.parametrize("model", ["claude-opus-4-6", "claude-opus-5-6"])
+@pytest.mark.parametrize("place", ["first prompt", "later prompt", "prompt after a pause", "last prompt", "result"])
+def test_a_pdf_that_is_larger_than_it_looks_earns_no_credit(rig, mock, place, model):
+    """The API bills 80,000 tokens for a few bytes, and they go only if the PDF itself is pruned."""
     bill = mock.api.bill
+    pdf = {"type": "document", "source": {"type": "base64", "data": "JVBERi0="}}
+    was_sent = set()
 
     def with_a_pdf(raw):
         usage, applied = bill(raw)
-        field = "cache_read" if usage.cache_read else "cache_write_5m"
-        mock.api.bills[-1] = usage._replace(**{field: getattr(usage, field) + 80_000})
+        if "JVBERi0=" in str(mock.api.seen):
+            conversation = mock.api.seen["system"][1]["text"]
+            field = "cache_read" if usage.cache_read and conversation in was_sent else "cache_write_5m"
+            was_sent.add(conversation)
+            mock.api.bills[-1] = usage._replace(**{field: getattr(usage, field) + 80_000})
+        elif b"JVBERi0=" in raw and applied:
+            applied[0]["cleared_input_tokens"] += 80_000
         return mock.api.bills[-1], applied
 
     def paid(session):
-        chat = Chat(session, "claude-opus-4-6", seed=len(session))
-        chat.say("user", {"type": "document", "source": {"type": "base64", "data": "JVBERi0="}}, "Read this.")
-        rig.work(chat, 8, tool="Bash")
-        for _ in range(3):
-            rig.come_back(chat)
+        chat = Chat(session, model, seed=len(session))
+        chat.say("user", *([pdf] if place == "first prompt" else []), "Read this.")
+        rig.work(chat, 3, tool="Bash")
+        if place == "later prompt":
+            chat.say("assistant", "Done.")
+            chat.say("user", pdf, "And this.")
+        elif place == "result":
+            chat.answer(chat.call("Bash"), [pdf])
+        for pause in range(3):
+            rig.work(chat, 5, lines=200, tool="Bash")
+            rig.sleep(7200)
+            chat.say("assistant", "Finished.")
+            brings_it = (place, pause) in (("prompt after a pause", 0), ("last prompt", 2))
+            chat.say("user", *([pdf] if brings_it else []), "Next, please.")
+            rig.send(chat)
         return cli_json("stats", "--session-id", session)
 
     mock.api.bill = with_a_pdf

@@ -56,7 +56,6 @@ def test_the_planner_does_no_io():
 def test_quick_paths_import_nothing_heavy():
     modules = (
         "hooks.run",
-        "hooks.post_tool",
         "hooks.statusline",
         "store.link",
         "cli.figures",

@@ -6,11 +6,9 @@ from pathlib import Path
 import pytest
 
 from cachelane.hooks import statusline
-from cachelane.planner import shrinkers
 from cachelane.store import paths
 from cachelane.store.link import ABSENT, OURS, Daemon
 from tests.helpers import CACHELANE, cli, cli_json, hello, own_files_content, post, set_config, totals, wait_until
-from tests.test_shrinking import NOISY, shrunk
 from tests.transcripts import Transcript
 
 EVENTS = "session-start", "pre-turn", "post-turn", "session-end", "post-tool"
@@ -100,11 +98,11 @@ def test_a_reply_that_the_proxy_saw_too_counts_once(hooks_only, rig, mock, home,
     )
 
 
-def test_the_hooks_saving_is_counted_without_a_proxy(hooks_only, home):
-    fire("post-turn", Transcript().turn().turn(output=shrunk(NOISY)).turn().write(home / "s1.jsonl"))
-    tokens, figures = shrinkers.removed_by_hook(shrunk(NOISY)) // 3, cli_json("stats")
-    assert figures["shrunk_tokens"] == tokens
-    assert figures["saved_usd"] == pytest.approx(tokens * (5 + 0.2) / 1e6, abs=1e-6)
+def test_the_recorder_names_a_miss_as_the_hands_do(hooks_only, home):
+    recorded = Transcript().turns(3)
+    fire("post-turn", recorded.write(home / "s1.jsonl"))
+    fire("post-turn", recorded.turn(pause=900).write(home / "s1.jsonl"))
+    assert cli_json("explain")["cause"] == "idle expiry" and cli_json("stats")["saved_usd"] == 0
 
 
 def test_stats_follow_the_project_that_you_stand_in(hooks_only, home, monkeypatch):

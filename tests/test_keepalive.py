@@ -1,3 +1,4 @@
+import json
 from datetime import timedelta
 
 import pytest
@@ -7,6 +8,7 @@ from cachelane.planner import stored
 from cachelane.planner.forecast.habits import DELEGATE, TOOL, USER, Habits
 from cachelane.proxy import pings
 from cachelane.proxy.clock import Clock
+from cachelane.simulate.chat import Chat
 from tests.helpers import PLAN_LOGIN, Rig, marker_ttls, set_config, stood_down, totals
 
 
@@ -177,3 +179,28 @@ def test_the_chance_of_a_return_follows_the_wait_and_the_users_history():
         returner.note_wait(USER, 1100, returned=True)
     returner = stored.load(Habits, stored.dump(returner).encode())
     assert 1 - leaver.survival(USER, 900, 1165) < chance[USER] < 1 - returner.survival(USER, 900, 1165)
+
+
+def test_a_fresh_install_bridges_twelve_minutes(rig, mock):
+    chat = Chat()
+    chat.say("user", "Please begin.")
+    for _ in range(30):  # a conversation that is joined midway has no first turn in the cache to probe with
+        chat.answer(chat.call("Skill"), chat.text(300))
+    rig.work(chat, 70, lines=1)
+    chat.say("assistant", "Done.")
+    chat.say("user", "Thanks.")
+    rig.send(chat)
+    rig.wait(720)
+    usage = rig.come_back(chat, after=0).usage
+    assert len(mock.pings) == 2 and usage.cache_read > 140_000 and usage.written < 100
+
+
+def test_a_ping_that_a_gateway_answers_in_full_stands_down(rig, mock):
+    def takes_zero_for_unset(handler):
+        usage = {"cache_read_input_tokens": mock.api.bills[-1].prompt, "output_tokens": 1500}
+        handler.reply(200, json.dumps({"type": "message", "model": "claude-opus-5-6", "usage": usage}).encode())
+
+    rig.chat(30)
+    mock.default = takes_zero_for_unset
+    rig.wait(3000)
+    assert len(mock.pings) == 1 and stood_down() == {"keepalive"}

@@ -3,13 +3,14 @@ import time
 
 import pytest
 
+from cachelane.core.bill import Bill
 from cachelane.core.models import DEFAULT_MODEL
 from cachelane.core.turn import Turn
 from cachelane.core.usage import Usage
 from cachelane.store import ledger, meter
 from cachelane.store.models import load_models
 from tests.helpers import PLAN_LOGIN, cli, cli_json, write
-from tests.test_plugin import Client
+from tests.plugin_client import Client
 
 HOUR = 3600
 
@@ -31,7 +32,8 @@ def eight_windows(seed, read_weight, unseen=0.0):
                 rise = (grown + read_weight * usage.cache_read + 5 * usage.output) / 90_000
                 used += rise + (chance.random() < 0.05) * chance.expovariate(1) * 20 * 0.2 * unseen / (1 - unseen)
                 turn = Turn(at, f"s{who}", "a" * (who == 2), subscription=True, agent_type="Explore" * (who == 2))
-                ledger.add_turn(db, turn.priced(model, usage))
+                turn.set_prices(model, usage, Bill.of(model, usage))
+                ledger.add_turn(db, turn)
                 meter.add(db, turn.session, [("five_hour", round(used), opened + 5 * HOUR)], at, fresh=True)
         return used
 
@@ -75,9 +77,9 @@ def test_one_notice_names_the_main_consumer_when_the_pace_will_hit_the_limit(rig
     for percent in range(1, 60):
         rig.sleep(30)
         limits = [{"kind": "five_hour", "percentUsed": percent, "resetsAt": resets}]
-        notices += filter(
-            None, [client.reply("subagent", grow=2000, agent="a", agent_type="Explore", limits=limits).get("notice")]
-        )
+        usage = {"cache_creation_input_tokens": 2000 + percent}
+        said = client.tell("reply", role="subagent", agent="a", agent_type="Explore", usage=usage, limits=limits)
+        notices += [said["notice"]] if "notice" in said else []
     assert len(notices) == 1 and "5-hour limit runs out" in notices[0] and "Explore" in notices[0]
 
 

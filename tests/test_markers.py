@@ -151,7 +151,7 @@ def test_misses_are_put_down_to_their_cause_and_a_slow_session_gets_advice(rig):
     chat = rig.chat(10)
     for _ in range(3):
         rig.come_back(chat, after=900)
-    del chat.messages[5:]
+    del chat.messages[9:]
     chat.messages[2]["content"][0]["content"] = "Changed."
     rig.come_back(chat, after=1)
     chat.model = "claude-sonnet-5-6"

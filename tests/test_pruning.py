@@ -234,7 +234,7 @@ def test_a_conversation_joined_midway_is_taken_to_be_warm(rig):
 def test_disable_and_enable_act_at_once(rig, model):
     chat = rig.chat(8, model=model)
     assert pruned(rig.come_back(chat))
-    assert "pruning (pruner.enabled is off)" in cli("disable") and not pruned(rig.send(chat))
+    assert "pruning, shrinking (`cachelane disable` is in force)" in cli("disable") and not pruned(rig.send(chat))
     cli("enable")
     assert not pruned(rig.send(chat)) and pruned(rig.come_back(chat))
     assert "On: nothing" in cli("disable", "--all") and rig.send(chat).raw == chat.body()

@@ -54,7 +54,7 @@ def restart_with_a_cold_cache(mock):
 def test_install_work_resume_two_windows_stats_uninstall(claude, mock):
     before = claude.settings.read_bytes()
     (claude.project / "notes.py").write_text("SECRET_FILE_TEXT = 1\n")
-    cli("install")
+    cli("install", "--proxy")
     agent = tool(
         "Agent", description="look", prompt="Look around", subagent_type="general-purpose", run_in_background=False
     )
@@ -99,7 +99,7 @@ def test_a_daemon_killed_mid_turn_is_revived(claude):
         pid = daemon_link().ask("status")[1]["pid"]
         return [tool("Bash", command=f"kill -{signal.SIGKILL:d} {pid}")]
 
-    cli("install")
+    cli("install", "--proxy")
     claude.main += [kill_then_go_on, DONE]
     assert claude.run("Go")["result"] == "done"
     assert not claude.main and daemon_link().ask()[0] == OURS
@@ -108,7 +108,7 @@ def test_a_daemon_killed_mid_turn_is_revived(claude):
 @pytest.mark.parametrize("model", ["claude-opus-5-6", OLDER])
 @isolated
 def test_a_pruned_result_is_expanded_exactly_and_the_session_compacts(claude, mock, model):
-    cli("install")
+    cli("install", "--proxy")
     words = Chat()
     reads = []
     for number in range(7):
@@ -206,7 +206,7 @@ def test_an_outbound_proxy_carries_our_requests_and_never_gets_one_in_clear_text
         }
         claude.env |= variables
         edit(claude.settings, lambda data: data["env"].update(ANTHROPIC_BASE_URL=gateway.url))
-        cli("install")
+        cli("install", "--proxy", env=variables)
         assert claude.run("Hello")["result"] == "done" and cli_json("stats")["proxied_requests"] == 1
     assert {(request.method, request.path) for request in company.requests} == {("CONNECT", gateway.url[8:])}
 
@@ -216,7 +216,7 @@ def test_a_gateway_that_needs_a_client_certificate(claude, home):
     gateway, variables = demanding_mock(home)
     with gateway:
         edit(claude.settings, lambda data: data["env"].update(variables, ANTHROPIC_BASE_URL=gateway.url))
-        cli("install")
+        cli("install", "--proxy")
         assert claude.run("Hello")["result"] == "done" and cli_json("stats")["proxied_requests"] == 1
 
 
@@ -227,5 +227,5 @@ def test_no_prompt_is_stranded(claude, home, mock):
         assert claude.run("Hello", flag)["result"] == "done" and daemon_link().ask()[0] == ABSENT
     with Mock() as stranger:  # a second home's daemon is just such a stranger
         set_config({"proxy.port": stranger.server_port})
-        assert claude.run("Hello")["result"] == "done" and cli_json("stats")["proxied_requests"] == 1
+        assert claude.run("Hello")["result"] == "done" and cli_json("stats")["plugin_requests"] == 1
     assert not [request for request in stranger.requests if KEY in str(request.headers)]

@@ -16,7 +16,7 @@ from cachelane.installer import plugin
 from cachelane.store import config as configs
 from cachelane.store import paths
 from cachelane.store.link import Daemon
-from tests.claude_code import SUMMARY, Screen, binary, isolated, tool
+from tests.claude_code import SUMMARY, Screen, binary, isolated, tool, under_managed_settings
 from tests.helpers import (
     DONE,
     ROOT,
@@ -27,10 +27,10 @@ from tests.helpers import (
     edit,
     read,
     results,
-    set_config,
     wait_until,
     write_settings,
 )
+from tests.long_day import LongDay
 
 VERTEX = {
     "CLAUDE_CODE_USE_VERTEX": "1",
@@ -49,47 +49,6 @@ def as_vertex(handler):
     Handler.as_the_api(handler)
 
 
-def a_long_days_work(claude, mock, home):
-    """Installs with short waits, and makes the conversation look 135,000 tokens larger until it is summarised."""
-    bill = mock.api.bill
-
-    def larger(raw):
-        usage, applied = bill(raw)
-        if b'"tools":[' in raw and b"This session is being continued" not in raw:
-            usage = mock.api.bills[-1] = usage._replace(cache_read=usage.cache_read + 135_000)
-        return usage, applied
-
-    mock.api.bill = larger
-    set_config({"features.plugin_uses_proxy": False})
-    cli("install")
-    command = json.dumps([sys.executable, str(ROOT / "tests" / "hasty_hook.py"), str(home)])
-    Path(paths.claude(*paths.PLUGIN, "hooks", "command.js")).write_text(
-        f"export const COMMAND = {command}\nexport const EVENT = ['hook', 'event']\n"
-    )
-    earlier = {
-        "event": "reply",
-        "role": "subagent",
-        "model": "claude-opus-5-6",
-        "usage": {"input_tokens": 1, "output_tokens": 400_000},
-        "calls": [],
-    }
-
-    def spend(handler):  # the cap allows pings and a summary only in proportion to the bill
-        cli("hook", "event", stdin=earlier | {"session_id": events(home)[0][0]["session_id"]})
-        return [tool("Bash", command="echo the code is QUARTZ-$((7000+71))")]
-
-    claude.main += [spend, DONE]
-    (home / "hurry").touch()
-
-
-def events(home):
-    return [json.loads(line) for line in (home / "events.jsonl").read_text().splitlines()]
-
-
-def orders(home):
-    return [answer["do"] for _, answer in events(home) if "do" in answer]
-
-
 @pytest.mark.parametrize("provider", ["anthropic", "vertex"])
 @isolated
 def test_a_pause_brings_a_ping_then_a_compaction_and_nothing_is_lost(claude, mock, home, provider):
@@ -97,17 +56,21 @@ def test_a_pause_brings_a_ping_then_a_compaction_and_nothing_is_lost(claude, moc
         mock.default = as_vertex
         del claude.env["ANTHROPIC_API_KEY"]
         write_settings(read(claude.settings) | {"env": VERTEX | {"ANTHROPIC_VERTEX_BASE_URL": mock.url + "/v1"}})
-    a_long_days_work(claude, mock, home)
+    day = LongDay(claude, mock, home)
     with Screen(claude.env) as screen:
-        screen.type("Fetch the code")
+        day.work(screen)
+        day.hesitate(screen)
+        day.leave(screen)
         screen.wait_for("compaction.at_pauses false")
-        *pings, last = orders(home)
+        *pings, last = day.orders
         assert set(pings) == {"ping"} and last == "compact"
-        [summary] = [request for request in mock.requests if SUMMARY in request.raw]
+        assert len(
+            [request for request in mock.requests if b'"max_tokens":1,' in request.raw and b"cache warm" in request.raw]
+        ) == len(pings)
+        [summary] = day.summaries
         assert (
             b"cachelane_expand with `search`" in summary.raw and summary.usage.cache_read > 0.9 * summary.usage.prompt
         )
-        (home / "hurry").unlink()
         claude.main += [[search := tool(EXPAND_TOOL, search="code quartz")], [{"type": "text", "text": "Found again."}]]
         screen.type("What was the code?")
         screen.wait_for("Found again.")
@@ -117,22 +80,17 @@ def test_a_pause_brings_a_ping_then_a_compaction_and_nothing_is_lost(claude, moc
         screen.wait_for("Last 7 days")
         assert len(mock.requests) == sent
     figures = cli_json("stats", "--scope", "all")
-    assert (figures["compactions"], figures["keepalive_counts"]["pings"], figures["turns"]) == (1, len(pings), 5)
+    assert (figures["compactions"], figures["keepalive_counts"]["pings"], figures["turns"]) == (1, len(pings), 6)
 
 
 @isolated
 def test_a_draft_holds_the_compaction_off(claude, mock, home):
-    a_long_days_work(claude, mock, home)
+    day = LongDay(claude, mock, home)
     with Screen(claude.env) as screen:
-        claude.main[-1] = lambda _: screen.type("half a thought", enter=False) or DONE
-        screen.type("Fetch the code")
-        screen.wait_for(
-            lambda: (
-                (home / "events.jsonl").exists()
-                and any(e["event"] == "wake" and "do" not in a for e, a in events(home))
-            )
-        )
-        assert set(orders(home)) == {"ping"} and not [request for request in mock.requests if SUMMARY in request.raw]
+        day.work(screen)
+        screen.type("half a thought", enter=False)
+        day.leave(screen)
+        assert set(day.orders) == {"ping"} and not day.summaries
         screen.type(", finished")
         screen.wait_for(lambda: b"half a thought, finished" in mock.last.raw)
 
@@ -167,7 +125,7 @@ def test_without_python_the_client_is_as_if_we_were_not_installed(claude):
     Path(paths.claude(*paths.PLUGIN, "hooks", "command.js")).write_text(
         "export const COMMAND = ['/gone']\nexport const EVENT = []\n"
     )
-    assert claude.run("Hello")["result"] == "done" and cli_json("stats")["proxied_requests"] == 0
+    assert claude.run("Hello")["result"] == "done" and cli_json("stats")["plugin_requests"] == 0
 
 
 @isolated
@@ -189,18 +147,15 @@ def test_a_rollout_needs_no_install(claude, mock, way, tmp_path):
     if way == "marketplace":
         for words in ["marketplace", "add", source], ["install", "cachelane@cachelane"]:
             subprocess.run([binary(), "plugin", *words], env=claude.env, check=True, capture_output=True)
-    elif not os.environ.get("CACHELANE_TEST_ISOLATED"):
-        pytest.skip("needs a namespace, to give the client an /etc of its own")
     else:
         managed = {
             "extraKnownMarketplaces": {"cachelane": {"source": {"source": "directory", "path": str(source)}}},
             "enabledPlugins": {"cachelane@cachelane": True},
         }
-        write_settings(managed, tmp_path / "etc" / "claude-code" / "managed-settings.json")
-        under = "unshare", "-m", "sh", "-c", 'mount --bind "$0" /etc && exec "$@"', tmp_path / "etc"
+        under = under_managed_settings(managed, tmp_path)
     assert claude.run("Hello", under=under)["result"] == "done"
     assert EXPAND_TOOLS[1] in [one["name"] for one in mock.last.json["tools"]]
-    wait_until(lambda: cli_json("stats")["proxied_requests"] == 1)
+    wait_until(lambda: cli_json("stats")["plugin_requests"] == 1)
 
 
 @isolated
@@ -225,14 +180,6 @@ def test_after_a_clear_the_new_conversation_is_planned_and_searched(claude, mock
 
 
 @isolated
-def test_commands_get_the_original_base_url(claude, mock):
-    cli("install")
-    claude.main += [[call := tool("Bash", command="printenv ANTHROPIC_BASE_URL")], DONE]
-    claude.run("Go")
-    assert results(mock.last.json)[call["id"]] == mock.url and cli_json("stats")["proxied_requests"] == 2
-
-
-@isolated
 def test_a_window_follows_a_swap_of_gateways_and_a_port_that_is_taken_meanwhile(claude, mock):
     cli("install")
     with Mock() as second, claude.open_window() as window:
@@ -249,18 +196,19 @@ def test_a_window_follows_a_swap_of_gateways_and_a_port_that_is_taken_meanwhile(
 
 @isolated
 def test_a_prompt_sent_during_a_compaction_is_answered_after_it(claude, mock, home):
-    a_long_days_work(claude, mock, home)
+    day = LongDay(claude, mock, home)
     with Screen(claude.env) as screen:
+        day.work(screen)
 
         def slow_summary(handler):
             if SUMMARY in handler.raw:
-                (home / "hurry").unlink(missing_ok=True)
+                day.stop_hurrying()
                 claude.main.append([{"type": "text", "text": "Still here."}])
                 screen.type("Sent meanwhile")
                 screen.type("", enter=False)
             handler.as_the_api()
 
         mock.default = slow_summary
-        screen.type("Fetch the code")
+        day.hurry()
         screen.wait_for("Still here.")
     assert any(b"Sent meanwhile" in request.raw and b"is being continued" in request.raw for request in mock.requests)

@@ -1,6 +1,5 @@
 """Where a key goes after an install, and what the commands say about it."""
 
-import json
 import os
 import shutil
 from pathlib import Path
@@ -36,16 +35,13 @@ def send_by(url, token="made-up"):
     )
 
 
-def start_of_the_mod(env):
-    event = {"event": "start", "session_id": "s", "cwd": os.getcwd(), "settings": {}, "model": "claude-opus-5-6"}
-    return json.loads(cli("hook", "event", stdin=event, env=env)).get("env", {})
-
-
 def test_the_default_install_leaves_no_base_url_and_uninstall_is_exact(home):
     settings = write_settings({"theme": "dark"})
     before, said = settings.read_bytes(), cli("install", env=KEY)
     assert URL not in env()
-    assert "compaction.at_pauses false" in said and said.splitlines()[-1].startswith("Next:")
+    assert (
+        "compaction.at_pauses" in said and "compaction.when_large" in said and said.splitlines()[-1].startswith("Next:")
+    )
     cli("uninstall", "--purge")
     assert snapshot(home) == {settings: before}
 
@@ -82,31 +78,8 @@ def test_settings_that_are_swapped_back_still_lead_to_their_own_gateway():
         assert send_by(forged).status == 403 and not second.requests
 
 
-def test_each_process_is_routed_to_its_own_former_base_url():
-    with Mock() as first, Mock() as second:
-        urls = [start_of_the_mod(KEY | {URL: gateway.url})[URL] for gateway in (first, second)]
-        assert [send_by(url, url).status for url in urls] == [200, 200]
-        assert [gateway.last.headers["authorization"] for gateway in (first, second)] == [
-            f"Bearer {url}" for url in urls
-        ]
-
-
-@pytest.mark.parametrize(
-    "variables",
-    [
-        {},
-        {"ANTHROPIC_AUTH_TOKEN": "sk-ant-oat01-made-up"},
-        KEY | {"CLAUDE_CODE_USE_BEDROCK": "1"},
-        KEY | {"CLAUDE_CODE_USE_VERTEX": "1"},
-    ],
-)
-def test_a_subscription_or_a_cloud_is_never_routed(variables):
-    assert URL in start_of_the_mod(KEY) and URL not in start_of_the_mod(variables)
-
-
-def test_an_organisations_managed_settings_keep_the_plugin_alone():
+def test_a_fixed_route_is_refused_where_it_would_drop_an_organisations_settings():
     write_settings({"permissions": {}}, paths.claude("remote-settings.json"))
-    assert URL not in start_of_the_mod(KEY) and "managed settings" in cli("install", env=KEY)
     assert "managed settings" in cli("install", "--proxy", status=1)
 
 
@@ -176,7 +149,6 @@ def test_a_base_url_in_another_scope_is_named(home, monkeypatch):
     own = write_settings({"env": {URL: GATEWAY}}, home / "project" / ".claude" / "settings.json")
     edit(paths.claude("settings.json"), lambda data: data.pop("enabledPlugins"))
     assert str(own) in cli("doctor", status=1) and "pruning (it needs the proxy)" in cli("enable")
-    cli("install")
     managed = write_settings({"env": {URL: GATEWAY} | KEY}, home / "managed" / "managed-settings.json")
     monkeypatch.setattr(client_settings, "managed_folder", lambda: str(managed.parent))
     assert str(managed) in Standing(configs.load(), os.getcwd()).no_proxy
@@ -184,21 +156,12 @@ def test_a_base_url_in_another_scope_is_named(home, monkeypatch):
 
 def test_hooks_only_claims_nothing_else():
     cli("install", "--hooks-only")
-    assert "On: shrinking." in cli("enable", env=KEY) and len(cli("status").splitlines()) == 5
+    assert "On: nothing." in cli("enable", env=KEY) and len(cli("status").splitlines()) == 5
 
 
 def test_doctor_names_what_keeps_mods_from_loading():
     cli("install")
-    write_settings({"allowManagedModsOnly": True}, paths.claude("remote-settings.json"))
+    guard = {"cc-plugin-sec-default@builtin": {"options": {"allowManagedModsOnly": True}}}
+    write_settings({"pluginConfigs": guard}, paths.claude("remote-settings.json"))
     [check] = [check for check in cli_json("doctor", status=1)["checks"] if check["status"] == "fail"]
     assert "allowManagedModsOnly" in check["detail"] and "install --proxy" in check["fix"]
-
-
-def test_a_prompt_is_routed_only_while_its_login_is_known_to_be_a_key():
-    def prompt(variables):
-        event = {"event": "prompt", "session_id": "s", "cwd": os.getcwd()}
-        return json.loads(cli("hook", "event", stdin=event, env=variables))
-
-    assert prompt(KEY) == {"step_aside": True}  # its start was lost
-    routed = {URL: start_of_the_mod(KEY)[URL]}
-    assert prompt(KEY | routed)["routed"] and prompt(routed)["env"] == {URL: None}

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from cachelane.core import VERSION, CacheLaneError
+from cachelane.core.bill import NOTHING
 from cachelane.core.config import Config, upstream_settings
 from cachelane.core.turn import Turn
 from cachelane.core.usage import Usage, read_billed
@@ -123,7 +124,9 @@ def test_a_broken_override_is_named_and_stops_no_request(rig, text):
     ],
 )
 def test_prices(model, usage, at, dollars):
-    assert Turn(at, "s").priced(load_models()[model], usage).paid_usd == pytest.approx(dollars)
+    turn = Turn(at, "s")
+    turn.set_prices(load_models()[model], usage, NOTHING)
+    assert turn.paid_usd == pytest.approx(dollars)
 
 
 def test_usage_includes_compaction_and_ignores_what_is_not_a_count():

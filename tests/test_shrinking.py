@@ -12,6 +12,7 @@ from cachelane.planner import shrinkers
 from cachelane.planner.moves.repeats import Lines, Repeats
 from cachelane.simulate.chat import Chat
 from tests.helpers import OLDER, cli, cli_json, own_files_content, results, set_config, totals
+from tests.plugin_client import Client
 
 NOISY = "\n".join(f"\x1b[32mPASSED\x1b[0m secret_test_{number}" for number in range(60))
 PROGRESS = "".join(f"\r\x1b[KDownloading {number}% [{'#' * (number // 5):20}]" for number in range(101)) + "\nDone"
@@ -174,27 +175,34 @@ def test_the_proxy_shrinks_nothing_that_it_must_not(rig):
     assert run(rig, chat, shrunk(NOISY))[1] == shrunk(NOISY)
 
 
-def hook(stdout, command="make", tool="Bash", **response):
-    payload = {
-        "tool_name": tool,
-        "tool_input": {"command": command},
-        "tool_response": {"stdout": stdout, "stderr": "", **response},
-    }
-    return cli("hook", "post-tool", stdin=payload)
+def printed(rig, output, command="make", is_last_word=True):
+    return rig.event("output", command=command, output=output, is_last_word=is_last_word).get("output")
 
 
-def test_the_hook_replaces_only_the_output_and_obeys_the_switches():
-    replaced = {"stdout": shrunk(NOISY), "stderr": "", "interrupted": False}
-    assert json.loads(hook(NOISY, interrupted=False)) == {
-        "hookSpecificOutput": {"hookEventName": "PostToolUse", "updatedToolOutput": replaced}
-    }
-    assert hook("quiet") == hook(NOISY, tool="Read") == hook(NOISY, persistedOutputPath="/x") == ""
+def test_the_plugin_shrinks_a_commands_output_and_obeys_the_switches(rig):
+    assert printed(rig, NOISY) == shrunk(NOISY) and printed(rig, "quiet") is None
     cli("exclude", "*.log")
-    assert hook(NOISY, "./replay out/a.log") == ""
-    for key, off in ("compression.terminal", False), ("compression.enabled", False), ("proxy.relay_only", True):
+    assert printed(rig, NOISY, "./replay out/a.log") is None
+    switches = {"compression.terminal": False, "compression.enabled": False, "features.change_context": False}
+    for key, off in (switches | {"proxy.relay_only": True}).items():
         set_config({key: off})
-        assert hook(NOISY) == ""
+        assert printed(rig, NOISY) is None
         set_config({key: not off})
+
+
+def test_output_that_another_mod_will_read_keeps_its_lines(rig):
+    indented = json.dumps({f"key {number}": ["value"] for number in range(40)}, indent=4)
+    assert printed(rig, indented, "kubectl get secret") and printed(rig, NOISY, is_last_word=None)
+    assert printed(rig, indented, "kubectl get secret", is_last_word=None) is None
+    assert printed(rig, NOISY, is_last_word=False) is None
+
+
+def test_what_the_plugin_keeps_out_is_counted_as_saved(rig):
+    client = Client(rig, "demo", tools={}, recall=False).work(30_000, turns=1)
+    tokens = (len(NOISY) - len(printed(rig, NOISY))) // 3
+    client.work(32_000, turns=2)
+    assert totals()["shrunk_tokens"] == tokens
+    assert totals()["saved_usd"] == pytest.approx(tokens * (5 + 0.2) / 1e6, abs=1e-6)
 
 
 def test_a_reference_gives_way_when_the_client_clears_its_target(rig):
