@@ -4,7 +4,7 @@ import os
 import sys
 import tempfile
 
-from benchmarks import commands, proxy, shrinkers
+from benchmarks import commands, proxy, recall, shrinkers
 
 BENCHMARKS = {
     "first-byte": proxy.first_byte,
@@ -17,6 +17,7 @@ BENCHMARKS = {
     "tune": commands.tune,
     "rollup": commands.rollup,
     "expand": commands.expand,
+    "recall": recall.questions,
     "shrinkers": shrinkers.on_command_output,
 }
 
