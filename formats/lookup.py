@@ -1,183 +1,131 @@
-"""Finds things in a session's transcript for `cachelane_expand`: by words, or by a call's id, path or command.
-
-A transcript can be huge, so its lines are sifted as bytes, and only the few that matter are parsed.
-"""
+"""Answers `cachelane_expand` from a conversation's history: a search, one thing whole, or a listing."""
 
 from __future__ import annotations
 
-import heapq
-import json
-from collections.abc import Callable, Container, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Sequence
 
-import msgspec
-
-from cachelane.core import OWN_TOOL_PREFIXES
-from cachelane.core.prompt import WRITING_TOOLS, as_blocks, read_block
-from cachelane.core.usage import as_object, as_objects
-from cachelane.formats import originals, transcript
+from cachelane.formats import entries, originals, ranking, terms
+from cachelane.formats.entries import USERS_WORDS, Entry
+from cachelane.formats.lineage import Line
 from cachelane.formats.originals import Call, Result, text_part, text_result
+from cachelane.formats.rows import Kind
 
-MOST_WORDS, MOST_HITS, EXCERPT = 8, 8, 1500
-_MOST_CANDIDATES, _MOST_PARSED_BYTES = 300, 20 << 20
-_FOUND = "Earlier in this conversation, best match first. For the whole of one, pass its id as block_id."
-
-
-class _Arguments(msgspec.Struct):
-    file_path: Any = ""
-    notebook_path: Any = ""
-    path: Any = ""
-    command: Any = ""
+LONGEST_SEARCH = 5000
+LONGEST_LISTING = 10_000
+_MOST_HITS = 12
+_LONGEST_PROMPT = 300
+_LONGEST_REPLY = 80
+_FOUND = "Earlier in this conversation, best match first. For the whole of one, pass its [id] as block_id."
+_CUT_SHORT = "This session was forked, and the transcript of its earlier part is gone."
 
 
-class _Use(msgspec.Struct):
-    type: str = ""
-    id: str = ""
-    name: str = ""
-    input: _Arguments | None = None
+def _one_line(text: str, length: int) -> str:
+    line = " ".join(text[: 4 * length].split())
+    if len(line) > length or len(text) > 4 * length:
+        return line[:length] + "…"
+    return line
 
 
-class _Message(msgspec.Struct):
-    content: list[_Use] | str = ""
-
-
-class _Line(msgspec.Struct):
-    message: _Message | None = None
-
-
-class _Hit(NamedTuple):
-    words: int
-    at: int
-    label: str
-    text: str
-
-
-def _lines(path: str) -> Iterator[tuple[int, bytes]]:
-    at = 0
-    with transcript.open_lines(path) as file:
-        for line in transcript.lines_of(file):
-            yield at, line
-            at += len(line)
-
-
-def _record(path: str, at: int) -> dict[str, Any]:
-    with open(path, "rb") as file:
-        file.seek(at)
-        try:
-            return as_object(json.loads(file.readline(transcript.LONGEST_LINE)))
-        except (ValueError, RecursionError):
-            return {}
-
-
-def _blocks(record: dict[str, Any]) -> list[dict[str, Any]]:
-    is_said = record.get("type") in ("user", "assistant")
-    said = (
-        as_object(record.get("message")).get("content")
-        if is_said
-        else as_object(record.get("attachment")).get("prompt")
-    )
-    return as_objects(as_blocks(said))
-
-
-def _said(record: dict[str, Any]) -> tuple[str, str]:
-    """What kind of thing a record holds, and its text."""
-    label, texts = "reply" if record.get("type") == "assistant" else "prompt", []
-    for raw in _blocks(record):
-        try:
-            block = read_block("", raw)
-        except (KeyError, TypeError, AttributeError):
-            continue
-        if not block.tool.startswith(OWN_TOOL_PREFIXES) and not block.text.startswith(_FOUND):
-            label = {"tool_use": f"{block.tool} call", "tool_result": "tool result"}.get(block.kind, label)
-            texts.append(block.text)
-    return "summary" if record.get("isCompactSummary") else label, "\n".join(texts)
-
-
-def _excerpt(text: str, words: list[str]) -> str:
-    if len(text) <= EXCERPT:
-        return text
-    low = text.lower()
-    rarest = min((word for word in words if word in low), key=low.count)
-    start = max(0, min(low.find(rarest) - EXCERPT // 3, len(text) - EXCERPT))
-    return "…" * bool(start) + text[start : start + EXCERPT] + "…" * (start + EXCERPT < len(text))
-
-
-def search(path: str, query: str, *, every_word: bool = False) -> Result:
-    words = sorted(set(query.lower().split()), key=lambda word: (-len(word), word))[:MOST_WORDS]
-    typed = {word.lower(): word for word in query.split()}
-    # As JSON spells a word: with or without escapes. Bytes have no case beyond ASCII, so its own is tried too.
-    spellings = [
-        {
-            json.dumps(form, ensure_ascii=escaped)[1:-1].encode(errors="replace").lower()
-            for form in (word, typed[word], word.capitalize())
-            for escaped in (True, False)
-        }
-        for word in words
-    ]
-    candidates = []
-    for at, line in _lines(path):
-        low = line.lower()
-        if (
-            count := sum([any(map(low.__contains__, forms)) for forms in spellings])
-        ) and b'"type":"api-request' not in line[:30]:
-            candidates.append((count, b'"tool_use_id"' not in line, at, len(line)))
-    hits, parsed = list[Any](), 0
-    for _, _, at, size in heapq.nlargest(_MOST_CANDIDATES, candidates):
-        if (parsed := parsed + size) > _MOST_PARSED_BYTES and hits:
+def _page(title: str, listed: Sequence[Entry], describe: Callable[[Entry], str], offset: int) -> Result:
+    """The newest that fit, after skipping `offset` of them."""
+    if offset >= len(listed):
+        return text_result(f"There are only {len(listed)}.", is_error=True)
+    lines: list[str] = []
+    room = LONGEST_LISTING - 200
+    for entry in reversed(listed[: len(listed) - offset]):
+        line = describe(entry)[:1000]
+        room -= len(line) + 1
+        if room < 0:
             break
-        label, text = _said(_record(path, at))
-        lower = text.lower()
-        if (count := sum(word in lower for word in words)) >= (len(words) if every_word else 1):
-            hits.append(_Hit(count, at, label, text))
-    if not hits:
-        return text_result(f"Nothing earlier in this conversation has the words {query[:200]!r}.", is_error=True)
-    best = heapq.nlargest(MOST_HITS, hits, key=lambda hit: (hit.words, hit.label == "prompt", hit.at))
-    return text_result(
-        "\n\n".join([_FOUND, *(f"@{hit.at} ({hit.label}):\n{_excerpt(hit.text, words)}" for hit in best)])
-    )
+        lines.append(line)
+    heading = f"{title}, newest last. For the whole of one, pass its id as block_id."
+    if earlier := len(listed) - offset - len(lines):
+        heading += f" For the {earlier:,} before these, pass offset={offset + len(lines)}."
+    return text_result("\n".join([heading, *reversed(lines)]))
 
 
-def _calls(path: str) -> dict[Call, int]:
-    """Each tool call, and where its line starts."""
-    decode, calls = msgspec.json.Decoder(_Line).decode, {}
-    for at, line in _lines(path):
-        if b'"tool_use"' in line:
-            try:
-                message = (
-                    decode(line).message if b"\\ud" not in line else msgspec.convert(json.loads(line), _Line).message
-                ) or _Message()
-            except (ValueError, RecursionError):
-                continue
-            for use in message.content if isinstance(message.content, list) else ():
-                if use.type == "tool_use" and (given := use.input):
-                    place = given.file_path or given.notebook_path or given.path
-                    calls[Call(use.id, use.name, str(place or ""), str(given.command or ""))] = at
-    return calls
+def _describe_prompt(entry: Entry) -> str:
+    return f"{entry.heading}: {_one_line(entry.text(), _LONGEST_PROMPT)}"
 
 
-def expand(path: str, query: str, changed_among: Callable[[list[str]], Container[str]]) -> Result:
-    if query.startswith("@") and query[1:].isascii() and query[1:].isdigit() and len(query) < 15:
-        text = _said(_record(path, int(query[1:])))[1]
-        return text_result(text or f"There is nothing at {query}.", is_error=not text)
-    calls = _calls(path)
+def _describe_briefly(entry: Entry) -> str:
+    if entry.call:
+        return f"{entry.short_id} {entry.call.label}"
+    if entry.kind is Kind.FILE:
+        return f"{entry.short_id} {entry.label}"
+    return f"{entry.short_id} {entry.label}, turn {entry.turn}: {_one_line(entry.text(), _LONGEST_REPLY)}"
 
-    def content_of(call: Call) -> list[dict[str, Any]]:
-        given, needle = (
-            [text_part(_said(_record(path, calls[call]))[1])] * (call.tool in WRITING_TOOLS),
-            call.id.encode(errors="replace"),
-        )
-        for at, line in _lines(path):
-            if at > calls[call] and needle in line:
-                for block in _blocks(_record(path, at)):
-                    if block.get("tool_use_id") == call.id:
-                        return given + as_blocks(block.get("content"))
-        return [*given, text_part("This call has no result yet.")]
 
-    found = originals.expand(list(calls), content_of, changed_among([call.id for call in calls]), query)
-    if (
-        found["isError"]
-        and not query.startswith("toolu_")
-        and not (by_words := search(path, query, every_word=True))["isError"]
-    ):
-        return by_words
-    return found
+class History:
+    def __init__(self, line: Line) -> None:
+        self._is_whole = line.is_whole
+        self._entries = [entry for entry in entries.of_line(line) if not (entry.call and entry.call.is_ours)]
+
+    @property
+    def call_ids(self) -> list[str]:
+        return [entry.id for entry in self._entries if entry.kind is Kind.CALL]
+
+    def _users_words(self) -> list[Entry]:
+        return [entry for entry in self._entries if entry.kind in USERS_WORDS]
+
+    def _noting_gaps(self, result: Result) -> Result:
+        if not self._is_whole:
+            result["content"].append(text_part(_CUT_SHORT))
+        return result
+
+    def search(self, question: str, *, only_prompts: bool = False) -> Result:
+        wanted = terms.of_question(question)
+        if not wanted:
+            return text_result("A search needs a word or a number.", is_error=True)
+        hits = [_FOUND]
+        room = LONGEST_SEARCH - len(_FOUND) - len(_CUT_SHORT)
+        for passage in ranking.search(self._users_words() if only_prompts else self._entries, wanted):
+            hit = f"{passage.entry.heading[:200]}:\n{passage.excerpt()}"
+            if len(hit) + 2 <= room:
+                hits.append(hit)
+                room -= len(hit) + 2
+            if len(hits) > _MOST_HITS or room < 200:
+                break
+        if len(hits) == 1:
+            nothing = f"Nothing earlier in this conversation has the words {question[:200]!r}."
+            return self._noting_gaps(text_result(nothing, is_error=True))
+        return self._noting_gaps(text_result("\n\n".join(hits)))
+
+    def prompts(self, offset: int) -> Result:
+        said = self._users_words()
+        if not said:
+            return text_result("The user has said nothing yet.")
+        return self._noting_gaps(_page("What the user has said", said, _describe_prompt, offset))
+
+    def out_of_view(self, changed: Container[str], offset: int) -> Result:
+        """`changed` holds the ids of the calls that the proxy pruned or shrank, which the client knows nothing of."""
+        listed: dict[str, Entry] = {}
+        for entry in self._entries:
+            is_gone = not entry.is_in_view or (entry.call and entry.call.id in changed)
+            if is_gone and entry.kind not in (Kind.NOTE, Kind.SUMMARY):
+                listed.setdefault(entry.id, entry)
+        if not listed:
+            return self._noting_gaps(text_result(originals.NOTHING_PRUNED))
+        return self._noting_gaps(_page("No longer in view", list(listed.values()), _describe_briefly, offset))
+
+    def whole(self, query: str, changed: Container[str]) -> Result | None:
+        """By an id or its end, a path or a command."""
+        named = next((entry for entry in reversed(self._entries) if originals.has_id(entry.id, query)), None)
+        if named and not named.call and named.kind is not Kind.FILE:
+            return {"content": [originals.mcp_part(part) for part in named.parts()], "isError": False}
+        sources = [entry for entry in self._entries if entry.kind in (Kind.CALL, Kind.FILE)]
+        calls = [entry.call or Call(entry.id, "Read", entry.attached_path, "") for entry in sources]
+        gone = {entry.id for entry in sources if not entry.is_in_view or entry.id in changed}
+        number = originals.find(calls, gone, query)
+        if number is not None:
+            return originals.original(calls[number], self._content(sources[number]), later=calls[number + 1 :])
+        if named and named.call:  # a result whose call is on a torn line
+            return originals.original(named.call, named.parts(), later=[])
+        return None
+
+    def _content(self, source: Entry) -> list[originals.Part]:
+        if not source.call:
+            return source.parts()
+        result = next((entry for entry in self._entries if entry.piece.answers == source.call.id), None)
+        output = result.parts() if result else [text_part("This call has no result yet.")]
+        return originals.with_input(source.call, source.text(), output)

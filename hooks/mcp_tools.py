@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +12,10 @@ from sqlite3 import Connection
 from typing import Any
 
 from cachelane.core import CacheLaneError
-from cachelane.formats import lookup, originals
+from cachelane.formats import originals
+from cachelane.formats.lineage import Lineage
+from cachelane.formats.lookup import History
+from cachelane.formats.originals import Result
 from cachelane.store import client_settings, database, explain, paths, recall, stats, transcripts
 from cachelane.store.link import OURS, Daemon
 
@@ -22,7 +26,9 @@ INSTRUCTIONS = (
 )
 _READ_ONLY = {"annotations": {"readOnlyHint": True}}
 _RECENT_TRANSCRIPTS, _TAIL_BYTES, _FRESH_SECONDS = 8, 4 << 20, 3600
-_TYPES = {"string": str, "integer": int}
+_NO_HISTORY = "This conversation's history cannot be found. Read the source again."
+_BRACKETED_ID = re.compile(r"\[[\w-]+\]")
+_TYPES = {"string": str, "integer": int, "boolean": bool}
 
 
 def _tool(name: str, description: str, **properties: dict[str, Any]) -> dict[str, Any]:
@@ -36,13 +42,11 @@ def _tool(name: str, description: str, **properties: dict[str, Any]) -> dict[str
 TOOLS = [
     _tool(
         "cachelane_expand",
-        "Returns what was cleared or summarised away. With no argument, lists the cleared results.",
-        block_id={
-            "type": "string",
-            "description": "A result's tool-use id, file path or command, or an id from a search",
-        },
-        search={"type": "string", "description": "Words to find in earlier prompts, replies and results"},
-        offset={"type": "integer", "description": "Where to go on in a long text"},
+        "Returns what was cleared or summarised away. With no argument, lists it.",
+        block_id={"type": "string", "description": "An id, file path or command"},
+        search={"type": "string", "description": "A question or words about anything earlier"},
+        prompts={"type": "boolean", "description": "List or search only what the user said"},
+        offset={"type": "integer", "description": "Where to go on"},
     )
     # Always loaded, because the API's placeholder cannot name it. Large, so that a result is never cut to a preview.
     | {"_meta": {"anthropic/alwaysLoad": True, "anthropic/maxResultSizeChars": 500_000}},
@@ -71,22 +75,21 @@ def _ends_with_call(path: str, call_id: str) -> bool:
         return json.dumps(call_id).encode() in file.read()
 
 
+def _changed_by_proxy(history: History) -> set[str]:
+    return database.read(lambda db: recall.frozen_among(db, history.call_ids))
+
+
 class Tools:
     def __init__(self, daemon: Callable[[], Daemon]) -> None:
         self._daemon = daemon
+        self._lineage = Lineage()
         self.session = os.environ.get("CLAUDE_CODE_SESSION_ID", "")
 
     def call(self, name: str, arguments: dict[str, Any], call_id: str) -> dict[str, Any]:
         try:
             _check(name, arguments)
             if name == "cachelane_expand":
-                query, words = ((arguments.get(key) or "").strip() for key in ("block_id", "search"))
-                found = (
-                    self._expand(query, call_id)
-                    if query or not words
-                    else lookup.search(self._transcript(call_id), words)
-                )
-                return originals.bounded(originals.checked_against_disk(found), max(0, arguments.get("offset") or 0))
+                return self._expand(arguments, call_id)
             return originals.text_result(json.dumps(self._figures(name, arguments, call_id), indent=1))
         except (CacheLaneError, OSError) as error:
             return originals.text_result(str(error), is_error=True)
@@ -107,19 +110,48 @@ class Tools:
             return database.read(lambda db: stats.summary(db, scope(db)))
         return database.read(lambda db: explain.turn(db, scope(db), arguments.get("turn"), top_blocks=5))
 
-    def _expand(self, query: str, call_id: str) -> dict[str, Any]:
-        _, answer = self._daemon().ask(
-            "expand", {"call": call_id, "session": self.current_session(), "query": query}, timeout=20
-        )
-        if answer and not answer["isError"]:
-            return dict(answer)
-        try:
-            path = self._transcript(call_id)
-        except CacheLaneError:
-            if answer:
-                return dict(answer)
-            raise
-        return lookup.expand(path, query, lambda ids: database.read(lambda db: recall.frozen_among(db, ids)))
+    def _expand(self, arguments: dict[str, Any], call_id: str) -> Result:
+        query = (arguments.get("block_id") or "").strip()
+        question = (arguments.get("search") or "").strip()
+        only_prompts = bool(arguments.get("prompts"))
+        offset = arguments.get("offset") or 0
+        if offset < 0:
+            raise CacheLaneError("offset must not be negative")
+        if query:
+            return originals.bounded(originals.checked_against_disk(self._whole(query, call_id)), offset)
+        history = self._history(call_id)
+        if history and question:
+            return originals.bounded(history.search(question, only_prompts=only_prompts), offset)
+        if history and only_prompts:
+            return history.prompts(offset)
+        if history:
+            return history.out_of_view(_changed_by_proxy(history), offset)
+        if not question and not only_prompts and (listing := self._ask_proxy("", call_id)):
+            return listing
+        raise CacheLaneError(_NO_HISTORY)
+
+    def _whole(self, query: str, call_id: str) -> Result:
+        """The transcript knows more. The proxy serves where there is none, as with --no-session-persistence."""
+        history = self._history(call_id)
+        bare = query[1:-1] if _BRACKETED_ID.fullmatch(query) else query
+        if history and (found := history.whole(bare, _changed_by_proxy(history))):
+            return found
+        answer = self._ask_proxy(bare, call_id)
+        if answer and not (answer["isError"] and history):
+            return answer
+        if not history:
+            raise CacheLaneError(_NO_HISTORY)
+        unknown = f"Nothing here has the id, path or command {query[:200]!r}. Pass `search`, or no argument for a list."
+        return originals.text_result(unknown, is_error=True)
+
+    def _ask_proxy(self, query: str, call_id: str) -> Result | None:
+        asked = {"call": call_id, "session": self.current_session(), "query": query}
+        answer = self._daemon().ask("expand", asked, timeout=20)[1]
+        return dict(answer) if answer else None
+
+    def _history(self, call_id: str) -> History | None:
+        path = self._transcript(call_id)
+        return History(self._lineage.follow(path, call_id)) if path else None
 
     def current_session(self) -> str:
         """The id that we were started with is stale after /clear. Claude Code notes the present one by its process."""
@@ -127,7 +159,7 @@ class Tools:
         session = noted if isinstance(noted, str) else self.session
         return session if session.replace("-", "").replace("_", "").isalnum() else ""
 
-    def _transcript(self, call_id: str) -> str:
+    def _transcript(self, call_id: str) -> str | None:
         """The transcript that holds this very call, which may be a sub-agent's. The interactive client writes a call
         only once it is answered, and then the session's own transcript serves."""
         projects, session = Path(paths.claude("projects")), self.current_session()
@@ -140,6 +172,4 @@ class Tools:
                 for path in transcripts.with_sub_agents(str(main)):
                     if os.path.getmtime(path) > time.time() - _FRESH_SECONDS and _ends_with_call(path, call_id):
                         return path
-        if not own:
-            raise CacheLaneError("This conversation's history cannot be found. Read the source again.")
-        return str(own)
+        return str(own) if own else None

@@ -58,7 +58,7 @@ def test_expand_finds_a_result_by_id_path_or_command(worked):
         "mimeType": "image/png",
     }
     assert "WRITTEN" in expand(write["id"], asking)["content"][0]["text"]
-    assert f"{bash['id']}  Bash  make all" in expand("", asking)["content"][0]["text"]
+    assert f"{bash['id'][-6:]} Bash make all" in expand("", asking)["content"][0]["text"]
     assert expand("no such thing", asking)["isError"]
 
 

@@ -1,0 +1,71 @@
+"""Chooses what to index for one question. A usual session fits whole; of a huge one, the likeliest part does."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import IO
+
+from cachelane.formats import terms
+from cachelane.formats.entries import Entry
+from cachelane.formats.rows import Kind
+
+MOST_INDEXED = 3_000_000  # characters
+_SIFTED = 1_000_000
+# ASCII, and the bytes of arrows, quotes and box drawing. A text of only these needs no folding beyond its case.
+_PLAIN_BYTES = bytes(range(0xC0)) + b"\xe2"
+
+
+def _folded(entry: Entry, file: IO[bytes]) -> str:
+    if not entry.piece.may_have_side_file:
+        file.seek(entry.row.start)
+        raw = file.read(entry.row.length)
+        if b"\\u" not in raw and (raw.isascii() or not raw.translate(None, _PLAIN_BYTES)):
+            return raw.lower().decode("latin-1")
+    return terms.fold(entry.text())
+
+
+def _roots_in(entries: Sequence[Entry], roots: list[str]) -> list[list[str]]:
+    with ExitStack() as stack:
+        paths = {entry.row.path for entry in entries}
+        files = {path: stack.enter_context(open(path, "rb")) for path in paths}
+        texts = (_folded(entry, files[entry.row.path]) for entry in entries)
+        return [[root for root in roots if root in text] for text in texts]
+
+
+def sift(entries: Sequence[Entry], question: list[str]) -> list[Entry]:
+    if sum(entry.piece.size for entry in entries) <= MOST_INDEXED:
+        return list(entries)
+    found = _roots_in(entries, list({terms.root(term) for term in question}))
+    counts = Counter(root for roots in found for root in roots)
+    rarity = {root: math.log(1 + len(entries) / count) for root, count in counts.items()}
+
+    def promise(number: int) -> tuple[float, int]:
+        entry = entries[number]
+        score = sum(rarity[root] for root in found[number])
+        # A long text holds many words by chance.
+        return score / math.log(100 + entry.piece.size), number
+
+    chosen = set()
+    size = 0
+    for number in sorted((number for number, roots in enumerate(found) if roots), key=promise, reverse=True):
+        chosen.add(number)
+        size += min(entries[number].piece.size, _SIFTED // 10)
+        if size > _SIFTED:
+            break
+        if entries[number].kind is Kind.PROMPT:
+            chosen.update(_reply_to(entries, number))
+    return [entries[number] for number in sorted(chosen)]
+
+
+def _reply_to(entries: Sequence[Entry], prompt: int) -> list[int]:
+    """The turn's last reply, which may answer the prompt in other words."""
+    replies = []
+    for number in range(prompt + 1, len(entries)):
+        if entries[number].kind is Kind.PROMPT:
+            break
+        if entries[number].kind is Kind.REPLY:
+            replies.append(number)
+    return replies[-1:]
