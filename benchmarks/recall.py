@@ -20,6 +20,8 @@ from tests.helpers import free_port, set_config
 ALLOWED_CHARACTERS = 5000
 SEEDS = 1, 2, 3
 FILLER_TURNS = 230
+ASKING_WORDS = """a about am are be can did do does for how i in is many me much of on our say should tell that the to
+user was we were what what's when where which who why with"""
 
 
 def read_facts():
@@ -67,9 +69,9 @@ def plant(chat, kind, text):
         getattr(chat, kind)(text)
 
 
-def session_with(facts, seed):
+def session_with(facts, seed, filler_turns=FILLER_TURNS):
     filler = Filler(seed)
-    scenes = [[] for _ in range(FILLER_TURNS)]
+    scenes = [[] for _ in range(filler_turns)]
     for _, _, *steps in facts:
         scenes.append([step for step in steps if step[0] != "decoy"])
         scenes += 3 * [[text.split(" ", 1)] for kind, text in steps if kind == "decoy"]
@@ -102,17 +104,23 @@ class Server:
         self.process.communicate()
 
 
-def score(facts):
-    """The user asks, and the model searches with the very same words."""
+def keywords(question):
+    words = [word.strip("?,") for word in question.split()]
+    return " ".join(word for word in words if word.lower() not in ASKING_WORDS.split())
+
+
+def score(facts, phrase=str, filler_turns=FILLER_TURNS):
+    """The user asks, and the model searches once."""
     missed = []
     sizes = []
     for seed in SEEDS:
-        chat = session_with(facts, seed)
+        chat = session_with(facts, seed, filler_turns).write()
         with Server(chat) as server:
             for (_, question), (_, label), *_ in facts:
                 asked = chat.prompt(question)
-                chat.write()
-                found = server.expand(search=question)
+                with chat.path.open("a", encoding="utf-8") as file:
+                    print(json.dumps(asked, ensure_ascii=False), file=file)
+                found = server.expand(search=phrase(question))
                 chat.rewind(asked)
                 sizes.append(len(found))
                 if label not in found[:ALLOWED_CHARACTERS]:
@@ -155,6 +163,8 @@ def questions():
     return {
         "tuning": score(facts[0::2]),
         "held_out": score(facts[1::2]),
+        "held_out_as_keywords": score(facts[1::2], keywords),
+        "held_out_in_30_mb": score(facts[1::2], filler_turns=11 * FILLER_TURNS),
         "seconds_at_3_mb": timings(3),
         "seconds_at_100_mb": timings(100),
     }

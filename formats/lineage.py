@@ -19,7 +19,7 @@ from pathlib import Path
 
 from cachelane.formats.rows import Kind, Outline, Row
 
-_MOST_NEIGHBOURS = 200
+_MOST_TRIED = 200
 
 
 @dataclass
@@ -53,8 +53,9 @@ def _relatives(outline: Outline) -> Iterator[Path]:
     for session in reversed(outline.earlier_sessions):
         if session.replace("-", "").isalnum():
             yield from folder.parent.glob(f"*/{session}.jsonl")
-    neighbours = [path for path in folder.glob("*.jsonl") if path.is_file()]
-    yield from sorted(neighbours, key=lambda path: path.stat().st_mtime, reverse=True)[:_MOST_NEIGHBOURS]
+    others = [path for path in folder.parent.glob("*/*.jsonl") if path.is_file()]
+    others.sort(key=lambda path: (path.parent == folder, path.stat().st_mtime), reverse=True)
+    yield from others[:_MOST_TRIED]
 
 
 def _leaf(outline: Outline, call_id: str) -> Row | None:
@@ -106,6 +107,7 @@ class Lineage:
     def __init__(self) -> None:
         self._kept: dict[str, Outline] = {}
         self._used: dict[str, Outline] = {}
+        self._homes: dict[str, str | None] = {}  # the file that holds each missing parent, if any does
 
     def follow(self, path: str, call_id: str = "") -> Line:
         self._kept = self._used
@@ -182,12 +184,22 @@ class Lineage:
 
     def _elsewhere(self, first: Row, line: Line) -> Row | None:
         """The parent of a file's first row."""
-        for path in _relatives(self._used[first.path]):
-            if str(path) == first.path or not mentions(path, first.missing_parent):
-                continue
-            outline = self._outline(str(path))
-            if found := outline.by_uuid.get(first.missing_parent):  # another fork only mentions it
-                self._used[outline.path] = outline
+        wanted = first.missing_parent
+        home = self._homes.get(wanted)
+        if wanted not in self._homes or (home and not Path(home).is_file()):
+            home = self._homes[wanted] = self._find_home(first)
+        if home:
+            self._used[home] = self._outline(home)
+            if found := self._used[home].by_uuid.get(wanted):
                 return found
         line.is_whole = False
+        return None
+
+    def _find_home(self, first: Row) -> str | None:
+        for path in _relatives(self._used[first.path]):
+            if str(path) != first.path and mentions(path, first.missing_parent):
+                outline = self._outline(str(path))
+                if first.missing_parent in outline.by_uuid:  # another fork only mentions it
+                    self._used[outline.path] = outline
+                    return outline.path
         return None

@@ -12,7 +12,7 @@ from cachelane.formats.rows import Kind
 
 LONGEST_SEARCH = 5000
 LONGEST_LISTING = 10_000
-_MOST_HITS = 12
+_MOST_HITS = 15
 _LONGEST_PROMPT = 300
 _LONGEST_REPLY = 80
 _FOUND = "Earlier in this conversation, best match first. For the whole of one, pass its [id] as block_id."
@@ -80,7 +80,7 @@ class History:
         hits = [_FOUND]
         room = LONGEST_SEARCH - len(_FOUND) - len(_CUT_SHORT)
         for passage in ranking.search(self._users_words() if only_prompts else self._entries, wanted):
-            hit = f"{passage.entry.heading[:200]}:\n{passage.excerpt()}"
+            hit = f"{passage.entry.heading[:200]}:\n{passage.excerpt}"
             if len(hit) + 2 <= room:
                 hits.append(hit)
                 room -= len(hit) + 2

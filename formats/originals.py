@@ -130,7 +130,8 @@ def of_request(request: Request, changed: Container[str], query: str) -> Result:
     ]
     calls = [call for call in every_call if not call.is_ours or call.id in changed]
     if not query:
-        return text_result(_listing([call for call in calls if call.id in changed]))
+        listed = [call for call in calls if call.id in changed]
+        return text_result(_listing(listed)) | {"changed": [call.id for call in listed]}
     number = find(calls, changed, query)
     if number is None:
         return text_result(f"No tool result here matches {query[:200]!r}.", is_error=True)

@@ -31,7 +31,6 @@ _KIND_WEIGHTS = {
 }
 _IN_VIEW_WEIGHT = 0.85
 _ASKING_PROMPT_WEIGHT = 0.2  # it has every word of the question, and no answer
-_CONTEXT_WEIGHT = 0.6
 _ROOT_WEIGHT = 0.6
 _RESPELLING_WEIGHT = 0.7
 _PHRASE_WEIGHT = 0.3
@@ -39,7 +38,7 @@ _FURTHER_PASSAGE_WEIGHT = 0.8
 _SAME_SHARE = 0.75  # of their words, for two passages to be near-duplicates
 _MOST_CONSIDERED = 400
 _LONGEST_CONTEXT = 300
-_LONGEST_WHOLE = 100_000
+_MOST_AT_AN_END = 50
 _MARGIN = 80
 _PASSAGE = re.compile(r".{1,360}\Z|.{180,360}\n|.{180,360}(?:[.!?] |\u3002)|.{180,360}\s|.{1,360}", re.DOTALL)
 _SCHEMA = """
@@ -53,26 +52,24 @@ _SCHEMA = """
 
 class Passage(NamedTuple):
     entry: Entry
-    whole: str
-    start: int
-    end: int
+    text: str
+    excerpt: str  # the text, and a little on either side
     context: str  # what it answers: a prompt, a question or a command
 
-    @property
-    def text(self) -> str:
-        return self.whole[self.start : self.end]
 
-    def excerpt(self) -> str:
-        start = max(0, self.start - _MARGIN)
-        end = self.end + _MARGIN
-        before = "…" if start else ""
-        after = "…" if end < len(self.whole) else ""
-        return before + self.whole[start:end].strip() + after
+def _excerpt(text: str, start: int, end: int) -> str:
+    excerpt = text[max(0, start - _MARGIN) : end + _MARGIN].strip()
+    if start > _MARGIN:
+        excerpt = "…" + excerpt
+    if end + _MARGIN < len(text):
+        excerpt += "…"
+    return excerpt
 
 
 def _spans(text: str, roots: list[str]) -> Iterator[tuple[int, int]]:
+    """Of a very long text, only passages that hold a word of the question."""
     spans = (match.span() for match in _PASSAGE.finditer(text))
-    if len(text) <= _LONGEST_WHOLE:
+    if len(text) <= sifting.LONGEST_INDEXED_WHOLE:
         return spans
     holding: defaultdict[str, list[tuple[int, int]]] = defaultdict(list)
     for start, end in spans:
@@ -81,7 +78,9 @@ def _spans(text: str, roots: list[str]) -> Iterator[tuple[int, int]]:
             if root in folded:
                 holding[root].append((start, end))
     # Each word gets a share, so that a rare one is not crowded out.
-    return iter(sorted({span for found in holding.values() for span in (*found[:50], *found[-50:])}))
+    return iter(
+        sorted({span for found in holding.values() for span in (*found[:_MOST_AT_AN_END], *found[-_MOST_AT_AN_END:])})
+    )
 
 
 def _passages(entries: Sequence[Entry], question: list[str]) -> Iterator[Passage]:
@@ -89,6 +88,8 @@ def _passages(entries: Sequence[Entry], question: list[str]) -> Iterator[Passage
     prompt = ""
     prompt_turn = 0
     asked = ""
+    # The remarks between a turn's calls seldom answer its prompt, and would crowd out the reply that does.
+    last_replies = {entry.turn: entry for entry in entries if entry.kind is Kind.REPLY}
     for entry in sifting.sift(entries, question):
         text = entry.text()
         context = ""
@@ -98,13 +99,13 @@ def _passages(entries: Sequence[Entry], question: list[str]) -> Iterator[Passage
             prompt_turn = entry.turn
             asked = ""
         elif entry.kind is Kind.REPLY:
-            context = prompt if entry.turn == prompt_turn else ""
+            context = prompt if entry is last_replies.get(prompt_turn) else ""
             asked = text[-_LONGEST_CONTEXT:] if any(mark in text[-100:] for mark in "?\uff1f") else ""
         elif entry.kind in (Kind.RESULT, Kind.FEEDBACK, Kind.FILE):
             context = entry.label
         context = terms.searchable(context)
         for start, end in _spans(text, roots):
-            yield Passage(entry, text, start, end, context)
+            yield Passage(entry, text=text[start:end], excerpt=_excerpt(text, start, end), context=context)
 
 
 class _Index:
@@ -119,16 +120,15 @@ class _Index:
         db.executemany("INSERT INTO passages (rowid, body, context) VALUES (?, ?, ?)", rows)
 
     def _matches(self, words: str, *, as_prefix: bool = False) -> dict[int, float]:
-        """BM25 for each passage that has these words in a row. They hold no quote, so they stay text."""
+        """A score for each passage that has these words in a row. They hold no quote, so they stay text."""
         phrase = f'"{words}" *' if as_prefix else f'"{words}"'
-        query = "SELECT rowid, -bm25(passages, 1.0, ?) FROM passages WHERE passages MATCH ?"
-        scores = dict(self._db.execute(query, (_CONTEXT_WEIGHT, phrase)))
-        return self._with_floor(scores)
-
-    def _with_floor(self, scores: dict[int, float]) -> dict[int, float]:
-        """FTS5 gives nothing for a word that half the passages have, as most do in a small or sifted index."""
-        floor = 0.5 * math.log(1 + self._size / max(1, len(scores)))
-        return {number: score + floor for number, score in scores.items()}
+        query = "SELECT rowid, -bm25(passages, 1.0, 0.0) FROM passages WHERE passages MATCH ?"
+        found = self._db.execute(query, (phrase,)).fetchall()
+        in_body = sum(1 for _, bm25 in found if bm25)
+        # Having a rare word counts for more than repeating a common one.
+        rarity = math.log(1 + self._size / (1 + in_body))
+        # A word in the context alone counts as one use in a passage of usual length.
+        return {number: rarity + (bm25 or rarity) for number, bm25 in found}
 
     def _respellings(self, term: str) -> list[str]:
         """The indexed words that hold this one, or differ from it by a slip."""
@@ -220,7 +220,8 @@ def search(entries: Sequence[Entry], question: list[str]) -> Iterator[Passage]:
     weighted = []
     for number in sorted(scores, key=scores.__getitem__, reverse=True):
         entry = passages[number].entry
-        weighted.append((scores[number] * _weight(entry, asking) * _FURTHER_PASSAGE_WEIGHT ** earlier[entry], number))
+        weight = _weight(entry, asking) * _FURTHER_PASSAGE_WEIGHT ** earlier[entry]
+        weighted.append((scores[number] * weight, number))
         earlier[entry] += 1
     weighted.sort(reverse=True)
     return _distinct([passages[number] for _, number in weighted[:_MOST_CONSIDERED]], question)

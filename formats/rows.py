@@ -35,6 +35,7 @@ _CLIENT_NOTES = (
     "[Request interrupted",
 )
 _HEAD_BYTES = 400
+_USUAL_SIDE_FILE_BYTES = 100_000
 _ESCAPED_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _NOTHING = Raw()
 
@@ -82,7 +83,7 @@ class Row(Struct, gc=False, eq=False):
     boundary: Row | None = None  # the latest one before this row in the file
     compaction: Compaction | None = None  # on a boundary
     last_copy: int = -1  # on a boundary: the number of the last row that a prune wrote after it
-    is_made_up: bool = False
+    is_made_up: bool = False  # by a mod or the client, and not said by anyone
     is_sidechain: bool = False
     message_id: str = ""
     start: int = 0
@@ -114,6 +115,9 @@ class _Message(Struct, gc=False):
 
 class _Origin(Struct, gc=False):
     kind: str = "human"
+
+
+class _Fork(Struct, gc=False):
     sessionId: str = ""
 
 
@@ -133,7 +137,7 @@ class _Record(Struct, gc=False):
     origin: _Origin | str | None = None
     requestSessionId: str | None = None
     parentSessionId: str | None = None
-    forkedFrom: _Origin | None = None
+    forkedFrom: _Fork | None = None
     compactMetadata: Compaction | None = None
     message: _Message | str | None = None
     attachment: Raw = _NOTHING
@@ -198,11 +202,12 @@ def _call(block: _Block) -> Piece:
 def _result(block: _Block) -> Piece:
     head = _head(block.content)
     is_rejection = block.is_error and REJECTION in head and USER_SAID in head
+    may_have_side_file = any(notice in head for notice in SIDE_FILE_NOTICES)
     return Piece(
-        Kind.FEEDBACK if is_rejection else Kind.RESULT,
-        len(block.content),
+        kind=Kind.FEEDBACK if is_rejection else Kind.RESULT,
+        size=_USUAL_SIDE_FILE_BYTES if may_have_side_file else len(block.content),
         answers=block.tool_use_id,
-        may_have_side_file=any(notice in head for notice in SIDE_FILE_NOTICES),
+        may_have_side_file=may_have_side_file,
     )
 
 
@@ -211,7 +216,7 @@ def _kind_of_text(record: _Record, blocks: list[_Block]) -> Kind:
         return Kind.REPLY
     if record.isCompactSummary:
         return Kind.SUMMARY
-    are_all_notes = all(_head(block.text).startswith(_CLIENT_NOTES, 1) for block in blocks)
+    are_all_notes = all(_head(block.text).removeprefix('"').startswith(_CLIENT_NOTES) for block in blocks)
     if are_all_notes or not _is_from_user(record):
         return Kind.NOTE
     return Kind.PROMPT
@@ -321,7 +326,8 @@ class Outline:
         )
         if isinstance(record.message, _Message):
             row.message_id = record.message.id or ""
-            row.is_made_up |= record.message.model == "<synthetic>"
+            if record.message.model == "<synthetic>":
+                row.is_made_up = True
         if record.subtype == "compact_boundary":
             row.compaction = record.compactMetadata or Compaction()
             self._boundary = row
@@ -349,7 +355,7 @@ class Outline:
             row.parent = self.by_uuid[named]
         elif not self.rows:
             row.missing_parent = named or self._inherited
-        elif named is not None or row.compaction:  # its parent's line is torn, or the client named none
+        elif named is not None or row.compaction:  # its parent's line is torn, or it has no such field
             earlier = (other for other in reversed(self.rows) if other.is_sidechain == row.is_sidechain)
             row.parent = next(earlier, None)
 

@@ -13,6 +13,7 @@ from cachelane.formats.entries import Entry
 from cachelane.formats.rows import Kind
 
 MOST_INDEXED = 3_000_000  # characters
+LONGEST_INDEXED_WHOLE = 100_000
 _SIFTED = 1_000_000
 # ASCII, and the bytes of arrows, quotes and box drawing. A text of only these needs no folding beyond its case.
 _PLAIN_BYTES = bytes(range(0xC0)) + b"\xe2"
@@ -35,6 +36,23 @@ def _roots_in(entries: Sequence[Entry], roots: list[str]) -> list[list[str]]:
         return [[root for root in roots if root in text] for text in texts]
 
 
+def _answers(entries: Sequence[Entry]) -> dict[int, int]:
+    """Where each call's result is, and each prompt's last reply. They may answer in other words."""
+    answers = {}
+    calls = {}
+    prompt = None
+    for number, entry in enumerate(entries):
+        if entry.kind is Kind.PROMPT:
+            prompt = number
+        elif entry.kind is Kind.REPLY and prompt is not None:
+            answers[prompt] = number
+        elif entry.kind is Kind.CALL:
+            calls[entry.id] = number
+        elif entry.piece.answers in calls:
+            answers[calls[entry.piece.answers]] = number
+    return answers
+
+
 def sift(entries: Sequence[Entry], question: list[str]) -> list[Entry]:
     if sum(entry.piece.size for entry in entries) <= MOST_INDEXED:
         return list(entries)
@@ -48,24 +66,13 @@ def sift(entries: Sequence[Entry], question: list[str]) -> list[Entry]:
         # A long text holds many words by chance.
         return score / math.log(100 + entry.piece.size), number
 
-    chosen = set()
+    answers = _answers(entries)
+    chosen: set[int] = set()
     size = 0
     for number in sorted((number for number, roots in enumerate(found) if roots), key=promise, reverse=True):
-        chosen.add(number)
-        size += min(entries[number].piece.size, _SIFTED // 10)
+        for member in {number, answers.get(number, number)} - chosen:
+            chosen.add(member)
+            size += min(entries[member].piece.size, LONGEST_INDEXED_WHOLE)
         if size > _SIFTED:
             break
-        if entries[number].kind is Kind.PROMPT:
-            chosen.update(_reply_to(entries, number))
     return [entries[number] for number in sorted(chosen)]
-
-
-def _reply_to(entries: Sequence[Entry], prompt: int) -> list[int]:
-    """The turn's last reply, which may answer the prompt in other words."""
-    replies = []
-    for number in range(prompt + 1, len(entries)):
-        if entries[number].kind is Kind.PROMPT:
-            break
-        if entries[number].kind is Kind.REPLY:
-            replies.append(number)
-    return replies[-1:]

@@ -6,6 +6,7 @@ import re
 import unicodedata
 
 MOST_TERMS = 24
+_LONGEST_QUESTION = 2000
 # These scripts put no space between words, or glue particles on. So each pair of characters is a term.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\U00020000-\U0003134f"
 _UNSPACED_RUN = re.compile(f"[{_UNSPACED}]+")
@@ -13,6 +14,8 @@ _WORD = re.compile(f"[{_UNSPACED}]+|(?:[^\\W_{_UNSPACED}]|[\u0900-\u0963\u0970-\
 _ACCENT_OR_SURROGATE = re.compile("[\u0300-\u036f\u0591-\u05c7\u064b-\u065f\ud800-\udfff]")
 _BARE_LETTERS = {"ø": "o", "ł": "l", "đ": "d", "æ": "ae", "œ": "oe", "\u0131": "i"}
 _CAMEL_CASE = re.compile(r"[A-Z](?<=[a-z0-9][A-Z])|[A-Z](?<=[A-Z][A-Z])(?=[a-z]{2})")
+_MIXED_CASE_WORD = re.compile(r"\b[A-Z]*+[a-z0-9]++[A-Z]\w*")
+_ABOUT_THE_USER = re.compile(r"\b(?:did|has) the user\b")
 _STOP_WORDS_BY_LANGUAGE = (
     "a about again ago all allowed also am an and any are as at be been before being but by called can could d did "
     "didn do does doesn don earlier exact exactly for from get got had has have he her here his how i if in into is "
@@ -50,7 +53,10 @@ def _split_camel_case(text: str) -> str:
 
 def searchable(text: str) -> str:
     """For a tokenizer that splits at spaces and punctuation."""
-    folded = fold(_split_camel_case(text))
+    split = _split_camel_case(text)
+    if split != text:
+        split += " " + " ".join(_MIXED_CASE_WORD.findall(text))
+    folded = fold(split)
     if folded.isascii():
         return folded
     return _UNSPACED_RUN.sub(lambda run: f" {' '.join(_pairs(run[0]))} ", folded)
@@ -63,7 +69,8 @@ def words_of(text: str) -> list[str]:
 def of_question(question: str) -> list[str]:
     """In order, and without the words that only make it a question."""
     words = []
-    for word in _WORD.findall(fold(_split_camel_case(question))):
+    folded = fold(_split_camel_case(question[:_LONGEST_QUESTION]))
+    for word in _WORD.findall(_ABOUT_THE_USER.sub("did", folded)):
         if is_unspaced(word) and len(word) > 1:
             words += _pairs(word)[:-1]
         else:
@@ -74,6 +81,9 @@ def of_question(question: str) -> list[str]:
 
 def root(term: str) -> str:
     """The start that a word's other forms share, in most languages."""
-    if len(term) < 5 or not term.isalpha():
+    if len(term) < 4 or not term.isalpha():
         return term
-    return term[: max(4, min(6, len(term) - 2))]
+    if len(term) == 4:
+        return term.removesuffix("s")
+    length = max(4, min(6, len(term) - 2))
+    return term[:length].removesuffix("i") if term.endswith(("ies", "ied")) else term[:length]

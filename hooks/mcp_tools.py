@@ -27,6 +27,7 @@ INSTRUCTIONS = (
 _READ_ONLY = {"annotations": {"readOnlyHint": True}}
 _RECENT_TRANSCRIPTS, _TAIL_BYTES, _FRESH_SECONDS = 8, 4 << 20, 3600
 _NO_HISTORY = "This conversation's history cannot be found. Read the source again."
+_SESSION_ID = re.compile(r"[\w-]+")
 _BRACKETED_ID = re.compile(r"\[[\w-]+\]")
 _TYPES = {"string": str, "integer": int, "boolean": bool}
 
@@ -98,7 +99,7 @@ class Tools:
         if name == "cachelane_health":
             state, status = self._daemon().ask("status")
             return {"running": state == OURS, **(status or {})}
-        session = self._daemon().ask("caller", {"call": call_id})[1] or self.current_session()
+        session = self._calling_session(call_id)
 
         def scope(db: Connection) -> stats.Scope:
             kind = arguments.get("scope") or "session"
@@ -119,16 +120,24 @@ class Tools:
             raise CacheLaneError("offset must not be negative")
         if query:
             return originals.bounded(originals.checked_against_disk(self._whole(query, call_id)), offset)
+        if not question and not only_prompts:
+            return self._out_of_view(call_id, offset)
         history = self._history(call_id)
-        if history and question:
+        if not history:
+            raise CacheLaneError(_NO_HISTORY)
+        if question:
             return originals.bounded(history.search(question, only_prompts=only_prompts), offset)
-        if history and only_prompts:
-            return history.prompts(offset)
+        return history.prompts(offset)
+
+    def _out_of_view(self, call_id: str, offset: int) -> Result:
+        history = self._history(call_id)
+        listing = self._ask_proxy("", call_id) or {}
+        changed = listing.pop("changed", ())
         if history:
-            return history.out_of_view(_changed_by_proxy(history), offset)
-        if not question and not only_prompts and (listing := self._ask_proxy("", call_id)):
-            return listing
-        raise CacheLaneError(_NO_HISTORY)
+            return history.out_of_view({*changed, *_changed_by_proxy(history)}, offset)
+        if not listing:
+            raise CacheLaneError(_NO_HISTORY)
+        return listing
 
     def _whole(self, query: str, call_id: str) -> Result:
         """The transcript knows more. The proxy serves where there is none, as with --no-session-persistence."""
@@ -157,13 +166,17 @@ class Tools:
         """The id that we were started with is stale after /clear. Claude Code notes the present one by its process."""
         noted = client_settings.read(paths.claude("sessions", f"{os.getppid()}.json")).get("sessionId")
         session = noted if isinstance(noted, str) else self.session
-        return session if session.replace("-", "").replace("_", "").isalnum() else ""
+        return session if _SESSION_ID.fullmatch(session) else ""
+
+    def _calling_session(self, call_id: str) -> str:
+        return str(self._daemon().ask("caller", {"call": call_id})[1] or self.current_session())
 
     def _transcript(self, call_id: str) -> str | None:
         """The transcript that holds this very call, which may be a sub-agent's. The interactive client writes a call
         only once it is answered, and then the session's own transcript serves."""
-        projects, session = Path(paths.claude("projects")), self.current_session()
-        own = next(projects.glob(f"*/{session}.jsonl"), None) if session else None
+        projects = Path(paths.claude("projects"))
+        session = self._calling_session(call_id)
+        own = next(projects.glob(f"*/{session}.jsonl"), None) if _SESSION_ID.fullmatch(session) else None
         for wait in (0, 0.15) if call_id else ():
             time.sleep(wait)
             others = own.parent.glob("*.jsonl") if own else projects.glob("*/*.jsonl")

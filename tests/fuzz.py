@@ -67,6 +67,31 @@ def transcript(data):
     assert replay.Client(profile).play(replay.script(found.rows, models, profile)).usd >= 0
 
 
+def history(data):
+    from cachelane.formats.lineage import Lineage
+    from cachelane.formats.lookup import History
+    from cachelane.formats.originals import bounded
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "s.jsonl")
+        path.write_bytes(data)
+        found = History(Lineage().follow(str(path)))
+        answers = [found.search("text"), found.prompts(0), found.out_of_view((), 0), found.whole("a.py", ())]
+        assert all(bounded(answer, 0)["content"] for answer in answers if answer)
+
+
+def _conversation():
+    from tests.conversations import Conversation
+
+    chat = Conversation()
+    chat.prompt("text")
+    chat.mention("a.py", "text")
+    chat.prune(chat.call("Read", [{"type": "text", "text": "text"}], file_path="a.py"))
+    chat.interject("text")
+    chat.summarise(messagesSummarized=1, preservedMessages={"anchorUuid": "", "uuids": ["u"]})
+    return chat
+
+
 def export(data):
     from cachelane.formats.export import parse
 
@@ -130,11 +155,20 @@ def seeds():
         "request": chat.body(),
         "reply": Api(lambda: 0).answer(chat.body(), lambda: [chat.call("Read")])[2],
         "transcript": Transcript(model="m").turns(3, lines=1).turn(pause=900, lines=1).bytes(),
+        "history": _conversation().bytes(),
         "mcp": b'{"id":1,"method":"tools/call","params":{"name":"cachelane_stats","arguments":{},"_meta":{}}}',
     }
 
 
-TARGETS = {"request": request, "reply": reply, "transcript": transcript, "mcp": mcp, "export": export, "event": event}
+TARGETS = {
+    "request": request,
+    "reply": reply,
+    "transcript": transcript,
+    "mcp": mcp,
+    "export": export,
+    "event": event,
+    "history": history,
+}
 
 if __name__ == "__main__":
     import atheris

@@ -9,6 +9,7 @@ from mcp import Client, StdioServerParameters
 
 from cachelane.core import EXPAND_TOOL
 from cachelane.store import paths
+from tests.conversations import Conversation
 from tests.helpers import cli, hello, post, set_config
 from tests.transcripts import Transcript
 
@@ -60,6 +61,18 @@ def test_expand_finds_a_result_by_id_path_or_command(worked):
     assert "WRITTEN" in expand(write["id"], asking)["content"][0]["text"]
     assert f"{bash['id'][-6:]} Bash make all" in expand("", asking)["content"][0]["text"]
     assert expand("no such thing", asking)["isError"]
+
+
+def test_the_listing_joins_what_the_proxy_pruned_to_what_was_summarised(worked):
+    chat, (read, *_), asking = worked
+    recorded = Conversation(chat.session)
+    summarised = recorded.call("Bash", "text", command="make old")
+    recorded.summarise()
+    recorded.call("Read", "text", call_id=read["id"], file_path="/p/ünï.py")
+    recorded.call("Bash", "text", command="make new")
+    recorded.write()
+    listing = expand("", asking, session="stale")["content"][0]["text"]
+    assert listing.splitlines()[1:] == [f"{summarised[-6:]} Bash make old", f"{read['id'][-6:]} Read /p/ünï.py"]
 
 
 def test_expand_never_reads_another_session(worked, config, mock):
