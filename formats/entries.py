@@ -14,7 +14,7 @@ from cachelane.core import words
 from cachelane.core.prompt import as_blocks
 from cachelane.core.usage import as_object, as_objects
 from cachelane.formats import side_files
-from cachelane.formats.lineage import Line
+from cachelane.formats.ancestry import Line
 from cachelane.formats.originals import SHORT_ID_LENGTH, Call, Part, text_part
 from cachelane.formats.rows import REJECTION, USER_SAID, Kind, Piece, Row
 

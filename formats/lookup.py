@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Sequence
 
 from cachelane.formats import entries, originals, ranking, terms
+from cachelane.formats.ancestry import Line
 from cachelane.formats.entries import USERS_WORDS, Entry
-from cachelane.formats.lineage import Line
 from cachelane.formats.originals import Call, Result, text_part, text_result
 from cachelane.formats.rows import Kind
 
@@ -56,7 +56,7 @@ def _describe_briefly(entry: Entry) -> str:
     return f"{entry.short_id} {entry.label}, turn {entry.turn}: {_one_line(entry.text(), _LONGEST_REPLY)}"
 
 
-class History:
+class Archive:
     def __init__(self, line: Line) -> None:
         self._is_whole = line.is_whole
         self._entries = [entry for entry in entries.of_line(line) if not (entry.call and entry.call.is_ours)]

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import codecs
 import json
-import os
 import re
 import zlib
 from collections.abc import Iterator
@@ -313,7 +312,7 @@ class Outline:
         return True
 
     def _add(self, record: _Record, line: bytes, content: Raw, pieces: tuple[Piece, ...]) -> None:
-        uuid = record.uuid or f"{os.path.basename(self.path)} {len(self.rows)}"
+        uuid = record.uuid or f"{self.path} {len(self.rows)}"
         row = Row(
             path=self.path,
             number=len(self.rows),

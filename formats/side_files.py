@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from cachelane.formats import lineage
+from cachelane.formats import ancestry
 from cachelane.formats.rows import SIDE_FILE_NOTICES, Row
 
 LARGEST = 64 << 20  # the client keeps no more
@@ -17,11 +17,11 @@ _NAMED = re.compile(r"saved to[^\n]{0,4096}[/\\]([\w-]{1,99})[/\\]tool-results[/
 
 
 def _folders(session: str, row: Row) -> list[Path]:
-    project = lineage.project_folder(row.path)
+    project = ancestry.project_folder(row.path)
     if Path(row.path).is_relative_to(project / session) or Path(row.path).stem == session:
         return [project / session]
     transcripts = project.parent.glob(f"*/{session}.jsonl")
-    return [path.with_suffix("") for path in transcripts if lineage.mentions(path, row.origin)]
+    return [path.with_suffix("") for path in transcripts if ancestry.mentions(path, row.origin)]
 
 
 def read(notice: str, row: Row) -> str | None:

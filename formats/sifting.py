@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -17,15 +18,18 @@ LONGEST_INDEXED_WHOLE = 100_000
 _SIFTED = 1_000_000
 # ASCII, and the bytes of arrows, quotes and box drawing. A text of only these needs no folding beyond its case.
 _PLAIN_BYTES = bytes(range(0xC0)) + b"\xe2"
+_ESCAPED_LETTER = re.compile(rb"\\u(?!00[01])")
 
 
 def _folded(entry: Entry, file: IO[bytes]) -> str:
-    if not entry.piece.may_have_side_file:
-        file.seek(entry.row.start)
-        raw = file.read(entry.row.length)
-        if b"\\u" not in raw and (raw.isascii() or not raw.translate(None, _PLAIN_BYTES)):
-            return raw.lower().decode("latin-1")
-    return terms.fold(entry.text())
+    """The JSON serves for the text, unless it spells letters as escapes."""
+    file.seek(entry.row.start)
+    raw = file.read(entry.row.length)
+    if entry.piece.may_have_side_file or _ESCAPED_LETTER.search(raw):
+        return terms.fold(entry.text())
+    if raw.isascii() or not raw.translate(None, _PLAIN_BYTES):
+        return raw.lower().decode("latin-1")
+    return terms.fold(raw.decode(errors="replace"))
 
 
 def _roots_in(entries: Sequence[Entry], roots: list[str]) -> list[list[str]]:

@@ -13,8 +13,8 @@ from typing import Any
 
 from cachelane.core import CacheLaneError
 from cachelane.formats import originals
-from cachelane.formats.lineage import Lineage
-from cachelane.formats.lookup import History
+from cachelane.formats.ancestry import Ancestry
+from cachelane.formats.lookup import Archive
 from cachelane.formats.originals import Result
 from cachelane.store import client_settings, database, explain, paths, recall, stats, transcripts
 from cachelane.store.link import OURS, Daemon
@@ -76,14 +76,14 @@ def _ends_with_call(path: str, call_id: str) -> bool:
         return json.dumps(call_id).encode() in file.read()
 
 
-def _changed_by_proxy(history: History) -> set[str]:
-    return database.read(lambda db: recall.frozen_among(db, history.call_ids))
+def _changed_by_proxy(archive: Archive) -> set[str]:
+    return database.read(lambda db: recall.frozen_among(db, archive.call_ids))
 
 
 class Tools:
     def __init__(self, daemon: Callable[[], Daemon]) -> None:
         self._daemon = daemon
-        self._lineage = Lineage()
+        self._ancestry = Ancestry()
         self.session = os.environ.get("CLAUDE_CODE_SESSION_ID", "")
 
     def call(self, name: str, arguments: dict[str, Any], call_id: str) -> dict[str, Any]:
@@ -122,33 +122,33 @@ class Tools:
             return originals.bounded(originals.checked_against_disk(self._whole(query, call_id)), offset)
         if not question and not only_prompts:
             return self._out_of_view(call_id, offset)
-        history = self._history(call_id)
-        if not history:
+        archive = self._archive(call_id)
+        if not archive:
             raise CacheLaneError(_NO_HISTORY)
         if question:
-            return originals.bounded(history.search(question, only_prompts=only_prompts), offset)
-        return history.prompts(offset)
+            return originals.bounded(archive.search(question, only_prompts=only_prompts), offset)
+        return archive.prompts(offset)
 
     def _out_of_view(self, call_id: str, offset: int) -> Result:
-        history = self._history(call_id)
+        archive = self._archive(call_id)
         listing = self._ask_proxy("", call_id) or {}
         changed = listing.pop("changed", ())
-        if history:
-            return history.out_of_view({*changed, *_changed_by_proxy(history)}, offset)
+        if archive:
+            return archive.out_of_view({*changed, *_changed_by_proxy(archive)}, offset)
         if not listing:
             raise CacheLaneError(_NO_HISTORY)
         return listing
 
     def _whole(self, query: str, call_id: str) -> Result:
         """The transcript knows more. The proxy serves where there is none, as with --no-session-persistence."""
-        history = self._history(call_id)
+        archive = self._archive(call_id)
         bare = query[1:-1] if _BRACKETED_ID.fullmatch(query) else query
-        if history and (found := history.whole(bare, _changed_by_proxy(history))):
+        if archive and (found := archive.whole(bare, _changed_by_proxy(archive))):
             return found
         answer = self._ask_proxy(bare, call_id)
-        if answer and not (answer["isError"] and history):
+        if answer and not (answer["isError"] and archive):
             return answer
-        if not history:
+        if not archive:
             raise CacheLaneError(_NO_HISTORY)
         unknown = f"Nothing here has the id, path or command {query[:200]!r}. Pass `search`, or no argument for a list."
         return originals.text_result(unknown, is_error=True)
@@ -158,9 +158,9 @@ class Tools:
         answer = self._daemon().ask("expand", asked, timeout=20)[1]
         return dict(answer) if answer else None
 
-    def _history(self, call_id: str) -> History | None:
+    def _archive(self, call_id: str) -> Archive | None:
         path = self._transcript(call_id)
-        return History(self._lineage.follow(path, call_id)) if path else None
+        return Archive(self._ancestry.follow(path, call_id)) if path else None
 
     def current_session(self) -> str:
         """The id that we were started with is stale after /clear. Claude Code notes the present one by its process."""

@@ -68,14 +68,14 @@ def transcript(data):
 
 
 def history(data):
-    from cachelane.formats.lineage import Lineage
-    from cachelane.formats.lookup import History
+    from cachelane.formats.ancestry import Ancestry
+    from cachelane.formats.lookup import Archive
     from cachelane.formats.originals import bounded
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "s.jsonl")
         path.write_bytes(data)
-        found = History(Lineage().follow(str(path)))
+        found = Archive(Ancestry().follow(str(path)))
         answers = [found.search("text"), found.prompts(0), found.out_of_view((), 0), found.whole("a.py", ())]
         assert all(bounded(answer, 0)["content"] for answer in answers if answer)
 

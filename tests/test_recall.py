@@ -158,6 +158,14 @@ def test_any_script_or_spelling_is_found(expand, chat, said, question, is_huge):
     assert said in first_hit(expand(chat.write(), search=question))
 
 
+def test_letters_written_as_escapes_are_found_in_a_huge_session(expand, chat):
+    chat.prompt("连接池的大小是 48")
+    for _ in range(40):
+        chat.call("Bash", "filler " * 12_000, command="cat")
+    chat.write().path.write_text("".join(json.dumps(row) + "\n" for row in chat.rows))
+    assert "48" in first_hit(expand(chat, search="连接池大小"))
+
+
 def test_a_slip_of_spelling_is_forgiven(expand, chat):
     chat.prompt("The Kubernetes dashboard is on port 3300")
     assert "3300" in expand(chat.write(), search="dashbord")

@@ -101,7 +101,7 @@ def _with_parallel_calls(chain: list[Row], outlines: list[Outline]) -> list[Row]
     return [member for row in chain for member in (row, *joined.get(row, ()))]
 
 
-class Lineage:
+class Ancestry:
     """Keeps the outlines of the files on the last line that it followed."""
 
     def __init__(self) -> None:
