@@ -15,7 +15,7 @@ from cachelane.core.prompt import as_blocks
 from cachelane.core.usage import as_object, as_objects
 from cachelane.formats import side_files
 from cachelane.formats.ancestry import Line
-from cachelane.formats.originals import SHORT_ID_LENGTH, Call, Part, text_part
+from cachelane.formats.originals import MADE_UP_CALL_PREFIX, SHORT_ID_LENGTH, Call, Part, text_part
 from cachelane.formats.rows import REJECTION, USER_SAID, Kind, Piece, Row
 
 USERS_WORDS = Kind.PROMPT, Kind.INTERJECTION, Kind.FEEDBACK
@@ -148,4 +148,6 @@ def of_line(line: Line) -> Iterator[Entry]:
                     kind = Kind.FEEDBACK
             elif kind is Kind.PROMPT:
                 turn += 1
+            if call and call.id.startswith(MADE_UP_CALL_PREFIX):
+                continue
             yield Entry(kind=kind, turn=turn, row=row, piece=piece, call=call, is_in_view=is_in_view)

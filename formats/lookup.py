@@ -59,7 +59,9 @@ def _describe_briefly(entry: Entry) -> str:
 class Archive:
     def __init__(self, line: Line) -> None:
         self._is_whole = line.is_whole
-        self._entries = [entry for entry in entries.of_line(line) if not (entry.call and entry.call.is_ours)]
+        self._all = list(entries.of_line(line))
+        # Our own answers only repeat the rest, so nothing but their id finds them.
+        self._entries = [entry for entry in self._all if not (entry.call and entry.call.is_ours)]
 
     @property
     def call_ids(self) -> list[str]:
@@ -110,10 +112,10 @@ class Archive:
 
     def whole(self, query: str, changed: Container[str]) -> Result | None:
         """By an id or its end, a path or a command."""
-        named = next((entry for entry in reversed(self._entries) if originals.has_id(entry.id, query)), None)
+        named = next((entry for entry in reversed(self._all) if originals.has_id(entry.id, query)), None)
         if named and not named.call and named.kind is not Kind.FILE:
             return {"content": [originals.mcp_part(part) for part in named.parts()], "isError": False}
-        sources = [entry for entry in self._entries if entry.kind in (Kind.CALL, Kind.FILE)]
+        sources = [entry for entry in self._all if entry.kind in (Kind.CALL, Kind.FILE)]
         calls = [entry.call or Call(entry.id, "Read", entry.attached_path, "") for entry in sources]
         gone = {entry.id for entry in sources if not entry.is_in_view or entry.id in changed}
         number = originals.find(calls, gone, query)
@@ -126,6 +128,6 @@ class Archive:
     def _content(self, source: Entry) -> list[originals.Part]:
         if not source.call:
             return source.parts()
-        result = next((entry for entry in self._entries if entry.piece.answers == source.call.id), None)
+        result = next((entry for entry in self._all if entry.piece.answers == source.call.id), None)
         output = result.parts() if result else [text_part("This call has no result yet.")]
         return originals.with_input(source.call, source.text(), output)

@@ -210,6 +210,15 @@ def test_a_short_id_gives_the_input_and_the_result_and_the_newest_wins(expand, c
     assert re.search("BEFORE.*AFTER.*Edited", expand(chat, block_id=edit[-6:]), re.DOTALL)
 
 
+def test_an_earlier_answer_is_no_hit_but_its_id_finds_it(expand, chat):
+    chat.prompt("Go")
+    earlier = chat.call(EXPAND_TOOL, "codeword AMBER", search="codeword")
+    chat.prune(earlier, listing="codeword LISTING")
+    assert expand(chat.write(), search="codeword").startswith("ERROR Nothing")
+    assert expand(chat, block_id=earlier[-6:]) == "codeword AMBER"
+    assert expand(chat, block_id=call_id_of(chat.view[-1])).startswith("ERROR Nothing")
+
+
 def test_listings_are_bounded_newest_last_and_go_on(expand, chat):
     calls = []
     for number in range(300):
