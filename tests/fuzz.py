@@ -73,7 +73,8 @@ def history(data):
     from cachelane.formats.originals import bounded
 
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "s.jsonl")
+        path = Path(folder, "project", "s.jsonl")  # a fork's parent is looked for in the folders beside this one
+        path.parent.mkdir()
         path.write_bytes(data)
         found = Archive(Ancestry().follow(str(path)))
         answers = [found.search("text"), found.prompts(0), found.out_of_view((), 0), found.whole("a.py", ())]
