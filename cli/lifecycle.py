@@ -26,10 +26,11 @@ def install(options: Namespace) -> None:
             "No API key is set, so a subscription login would pass through the proxy. Anthropic's "
             "terms may not allow that."
         )
-    if not standing.why["compaction at pauses"] or not standing.why["compaction when large"]:
+    if not standing.why["pruning"]:
         terminal.say(
-            "CacheLane may compact a long conversation when you step away (compaction.at_pauses), or as it grows "
-            "(compaction.when_large). `cachelane disable` stops all that changes what the model sees."
+            "Old tool output is set aside when that pays; your words always stay. Only from 200,000 tokens, where that "
+            "is not enough, is a summary made (compaction.at_pauses, compaction.when_large). `cachelane disable` stops "
+            "all of this."
         )
     later = (
         "`cachelane status` shows what it saved"

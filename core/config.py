@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
 UPSTREAM_KEYS = ("proxy.upstream_host", "proxy.upstream_port", "proxy.upstream_ssl", "proxy.upstream_path_prefix")
 SHRINKERS = ("repeats", "terminal", "identical_lines", "json_whitespace")
+MODES: dict[str, dict[str, Any]] = {"on": {}, "keep": {"pruner.enabled": False}, "off": {"proxy.relay_only": True}}
 
 
 def _whole(low: int, high: int) -> Rule:
@@ -82,6 +83,7 @@ class Config:
         self.stored = stored or {}
         self.problem = problem  # why the last good copy is in use
         self.values: dict[str, Any] = {}
+        self._in_mode: dict[str, Config] = {}
         for key, (default, (expected, accepts)) in SETTINGS.items():
             section, name = key.split(".")
             group = self.stored.get(section, {})
@@ -98,6 +100,12 @@ class Config:
 
     def changed(self, changes: dict[str, Any]) -> Config:
         return with_changes(self.stored, changes)
+
+    def in_mode(self, mode: str) -> Config:
+        """These settings, for a session in which the user typed `/cachelane MODE`."""
+        if mode not in self._in_mode:
+            self._in_mode[mode] = self.changed(MODES[mode]) if MODES.get(mode) else self
+        return self._in_mode[mode]
 
     @property
     def base_url(self) -> str:

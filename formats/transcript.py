@@ -20,6 +20,7 @@ from cachelane.formats.listings import Listings
 
 LONGEST_LINE = 128 << 20  # no request can be larger
 BY_CHOICE, BY_SIZE, UNSAID = "manual", "auto", "unsaid"  # why a compaction was made
+BY_PRUNING = "pruning"  # no summary: rows were kept
 _IS_SUBSCRIPTION = {"login": True, "key": False, "token": False}
 _COUNTS = "input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"
 _COMMAND = re.compile(r"<command-name>/?([^<]{1,200})</command-name>")
@@ -71,6 +72,7 @@ class _Record(Struct, gc=False):
     requestedModel: str | None = None
     effort: Any = None
     isCompactSummary: bool | None = None
+    copyOf: str | None = None  # the row that this one repeats, after a prune
     message: _Message | None = None
     data: Raw = _NOTHING
 
@@ -97,6 +99,10 @@ class Step(Struct, gc=False):
     @property
     def model(self) -> str:
         return self.last.model or ""
+
+    @property
+    def was_summarised(self) -> bool:
+        return self.compacted not in ("", BY_PRUNING)
 
     @property
     def id(self) -> str:
@@ -204,6 +210,9 @@ class Reader:
 
     def _read(self, record: _Record, line: bytes, agent: str) -> Step | None:
         kind = record.type
+        if record.copyOf:
+            self._thread(agent).compacted = BY_PRUNING
+            return None
         if kind == "assistant":
             return self._read_reply(record, record.message, agent)  # type: ignore[arg-type]
         if kind == "user":
@@ -253,6 +262,8 @@ class Reader:
             step.reply += parts
             return None
         billed = self._billed(message, [*step.reply, *parts] if step else parts)
+        if thread.compacted and not step and not any(billed.usage) and message.stop_reason != "refusal":
+            return None  # a copy, from a client that does not mark them
         if step and (not thread.added or billed.context == step.billed.context or step.id == identity):
             step.reply += parts
             if billed.usage.output >= step.billed.usage.output or message.stop_reason == "refusal":

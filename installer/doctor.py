@@ -117,9 +117,8 @@ def _client(config: Config) -> Finding:
     if _loads_no_mods(version):
         needs = f"it needs {mod_report.OLDEST_CLIENT}; before 2.1.285, a base URL also loses the 1M window"
         return WARN, f"{version} cannot load the plugin: {needs}", _UPDATE
-    if not mod_report.has_short_pings(version):
-        lacks = "each ping buys a short reply, and sub-agents get none"
-        return WARN, f"{version} is older than {mod_report.SHORT_PINGS_FROM}, so {lacks}", _UPDATE
+    if not mod_report.can_prune(version):
+        return WARN, f"{version} is older than {mod_report.PRUNES_FROM}, so the plugin does not prune", _UPDATE
     return OK, version or "no session seen yet", ""
 
 

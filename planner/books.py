@@ -6,7 +6,7 @@ from collections import deque
 
 from cachelane.core.bill import DOLLARS, Bill, in_input_tokens
 from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR
-from cachelane.core.turn import Turn
+from cachelane.core.turn import PRUNE, Turn
 from cachelane.core.usage import Billed, Usage
 from cachelane.planner import events, tuning
 from cachelane.planner.accounting import entry, lessons
@@ -15,6 +15,7 @@ from cachelane.planner.accounting.observed import Observed, Previous, Role, Send
 from cachelane.planner.forecast.habits import DELEGATE, TOOL, USER
 from cachelane.planner.moves.defer import RARE_TOOLS
 from cachelane.planner.pause import Cue, Pause
+from cachelane.planner.pruning import Pruning
 from cachelane.planner.state import MAIN, Knowledge, SessionState, Thread
 from cachelane.planner.view import View
 
@@ -36,7 +37,7 @@ class Books:
         if agent not in threads:
             if len(threads) >= _MOST_THREADS:
                 self._drop_oldest_thread()
-            threads[agent] = Thread()
+            threads[agent] = Thread(pruning=Pruning(is_fresh=agent != MAIN))
         return threads[agent]
 
     def _drop_oldest_thread(self) -> None:
@@ -106,9 +107,16 @@ class Books:
     def turn(self, observed: Observed) -> list[Turn]:
         thread = self.thread(observed.agent)
         self._note_size(thread, observed)
+        pruned_calls = thread.pruning.settle(observed.billed.context)
+        observed.hidden += thread.pruning.removed
+        if pruned_calls:
+            observed.clue = PRUNE
+            observed.is_edited = True
+            thread.remarks.append(f"followed a prune of {pruned_calls:,} calls from Claude Code's own history")
         advises_long_tier = self._weigh_long_tier(thread, observed)
         turns = self._enter(observed)
         record = turns[0]
+        record.pruned_blocks = pruned_calls
         record.ttl_advice = int(advises_long_tier)
         if thread.remarks:
             record.detail = {"decisions": thread.remarks}

@@ -46,6 +46,7 @@ class Draft:
     prompt: Prompt
     traits: Traits
     at: float
+    plugin_prunes: bool = False  # so the proxy prunes nothing more
 
     @property
     def protection(self) -> Protection:

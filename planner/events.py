@@ -8,10 +8,13 @@ from enum import Enum
 
 from cachelane.core.prompt import Prompt
 from cachelane.core.reply import Reply
+from cachelane.core.rows import HistoryRow
 from cachelane.core.turn import Turn
 from cachelane.core.usage import Billed, Usage
 from cachelane.planner.accounting.observed import Role
 from cachelane.planner.draft import Survey
+from cachelane.planner.keeping import Said
+from cachelane.planner.pruning import Effect
 from cachelane.planner.state import Conversation, Ping, Plan, Switches, Traits
 
 # In place of an HTTP status:
@@ -113,6 +116,8 @@ class Facts:
     has_short_pings: bool | None = None
     held: frozenset[str] | None = None  # the settings that the mod has overridden
     model: str = ""
+    selected: str = ""  # for a reply, the model that the user had selected when it was sent
+    is_cold: bool | None = None  # as the client judged on a resume
     size: int | None = None  # of the main conversation; 0 if the client cannot tell
     setup: str = ""  # a hash of the window, model and settings that a request would be sent from
 
@@ -187,6 +192,22 @@ class Consulted(Told):
 
     cause: Cause
     agent: str
+    rows: list[HistoryRow] = field(default_factory=list)
+    offers_recall: bool = True  # to this thread
+
+
+@dataclass(slots=True)
+class Lost(Told):
+    """After a prune, the client no longer sends something that should have stayed. The mod has put it back."""
+
+    agent: str
+
+
+@dataclass(slots=True)
+class Commanded(Told):
+    """The user typed `/cachelane` and a word."""
+
+    word: str
 
 
 @dataclass(slots=True)
@@ -259,6 +280,42 @@ class Compact:
 
 
 @dataclass(slots=True)
+class Look:
+    """Show the main thread's history now, and change nothing."""
+
+
+@dataclass(slots=True)
+class AskForHistory:
+    """Hand over this thread's history before its next request, for a prune."""
+
+    agent: str
+
+
+@dataclass(slots=True)
+class ReplaceHistory:
+    handles: list[str]
+    listing: str
+    listing_at: int
+    listing_id: str
+    effect: Effect  # as expected
+    must_stay: list[str]
+
+
+@dataclass(slots=True)
+class KeepPrompts:
+    """These follow the summary word for word."""
+
+    prompts: list[Said]
+
+
+@dataclass(slots=True)
+class Respond:
+    """To the user's command."""
+
+    text: str
+
+
+@dataclass(slots=True)
 class GuideSummary:
     """Tell the summariser what to keep, and the model how to get the rest back."""
 
@@ -305,6 +362,11 @@ Order = (
     | WakeAt
     | KeepWarm
     | Compact
+    | Look
+    | AskForHistory
+    | ReplaceHistory
+    | KeepPrompts
+    | Respond
     | GuideSummary
     | Cancel
     | Defer

@@ -11,7 +11,8 @@ from cachelane.planner import tuning
 from cachelane.planner.accounting.lessons import KEEPALIVE, PROBE
 from cachelane.planner.choose import Option, cheapest, choose
 from cachelane.planner.draft import Draft
-from cachelane.planner.moves import compact, ping, prune
+from cachelane.planner.forecast.habits import USER
+from cachelane.planner.moves import compact, ping, prune, prune_history
 from cachelane.planner.moves.situation import LAPSE, PING, Expiry, Request
 from cachelane.planner.pause import Pause
 from cachelane.planner.state import MAIN, Ping, Plan, Thread
@@ -25,7 +26,21 @@ class Verdict(NamedTuple):
 
 def _expiry(view: View, agent: str, thread: Thread, at: float) -> Expiry:
     outlook = view.outlook(agent, thread, view.terms(thread), thread.size, at)
-    return Expiry(outlook, thread.waiting, idle=at - thread.at, left=thread.warm_until - at)
+    expiry = Expiry(outlook, thread.waiting, idle=at - thread.at, left=thread.warm_until - at)
+    effect = thread.pruning.estimate(thread.size)
+    if agent != MAIN or not view.may_prune(thread, at) or thread.size - effect.left < tuning.SMALLEST_PRUNE:
+        return expiry
+    # Whether the cache is kept or not, the thread's return takes the cheaper of going on whole and being pruned.
+    terms = outlook.terms
+    budget = view.budget(at)
+    afterwards = prune_history.afterwards(outlook, effect, mid_turn=thread.waiting != USER)
+    warm = Option(None, terms.request(effect.left, thread.pruning.still_cached), afterwards)
+    cold = Option(None, terms.request(effect.left, 0), afterwards)
+    if budget.worth(warm) < budget.worth(Option(None, expiry.warm_return)):
+        expiry = expiry._replace(pruned_warm_return=warm.now + afterwards)
+    if budget.worth(cold) < budget.worth(Option(None, terms.request(thread.size, 0))):
+        expiry = expiry._replace(prunable=thread.size - effect.left, after_pruning=afterwards)
+    return expiry
 
 
 def plugin_ping_ttl(view: View, thread: Thread) -> int:
@@ -41,13 +56,14 @@ def plugin_ping(view: View, thread: Thread) -> Bill:
 def _through_the_proxy(view: View, expiry: Expiry, thread: Thread, plan: Plan) -> Expiry:
     conversation = plan.conversation
     draft = Draft(
-        config=view.knowledge.config,
+        config=view.config,
         lessons=view.lessons(thread),
         agent=plan.agent,
         conversation=conversation,
         prompt=plan.prompt,
         traits=plan.traits,
         at=plan.at,
+        plugin_prunes=view.plugin_prunes(thread, plan.at),
     )
     lasting = [entry for entry in plan.live if entry.ttl == ONE_HOUR and entry.expires > thread.warm_until]
     room = view.room(conversation.model, wide=plan.traits.wide)
@@ -57,7 +73,7 @@ def _through_the_proxy(view: View, expiry: Expiry, thread: Thread, plan: Plan) -
         period=plan.ttl - tuning.PING_LEAD[plan.ttl],
         lasting=int(plan.layout.tokens(lasting[-1].block) * conversation.scale) if lasting else 0,
         lasting_until=lasting[-1].expires - thread.at if lasting else 0,
-        prunable=int((batch.freed - batch.returning) * conversation.per_text) if batch else 0,
+        prunable=int((batch.freed - batch.returning) * conversation.per_text) if batch else expiry.prunable,
     )
 
 
@@ -68,7 +84,7 @@ def _decide(
     main = view.state.threads.get(MAIN)
     if agent != MAIN and main and main.pause is not Pause.CLOSED:
         at_risk += view.terms(main).request(main.cached, main.cached, times=tuning.PINGS_RESERVED)
-    if expiry.period and view.knowledge.config["keepalive.policy"] == "static":
+    if expiry.period and view.config["keepalive.policy"] == "static":
         options.append(Option(PING, expiry.ping, expiry.ping * -1, at_risk))  # asked for, so only the cap can refuse it
     elif expiry.period:
         may_compact = agent == MAIN and view.may_summarise_at_pause(thread, at)
@@ -106,7 +122,7 @@ def at_tick(view: View, thread: Thread, last: Plan, at: float) -> Ping | Verdict
         return Verdict(LAPSE)
     expiry = _through_the_proxy(view, _expiry(view, last.agent, thread, at), thread, plan)
     deadline = thread.warm_until - tuning.PING_TRAVEL
-    is_static = view.knowledge.config["keepalive.policy"] == "static"
+    is_static = view.config["keepalive.policy"] == "static"
     probe = ping.probe(plan) if not is_static and view.lessons(thread).allows(PROBE, at) else None
     miss = _miss(view, thread, at, can_probe=probe is not None)
     verdict = _decide(view, last.agent, thread, expiry, at, miss)
@@ -120,13 +136,20 @@ def at_tick(view: View, thread: Thread, last: Plan, at: float) -> Ping | Verdict
     return verdict
 
 
+def _may_act_without_a_ping(view: View, main: Thread, at: float) -> bool:
+    """A large conversation may need a summary, and one that waits in mid-turn brings no prompt to be pruned at."""
+    if main.waiting == USER:
+        return view.may_summarise and main.size >= tuning.SMALLEST_COMPACTION
+    return view.may_prune(main, at)
+
+
 def wake_time(view: View, agent: str, thread: Thread, at: float) -> float:
     """When the plugin must look at this thread's pause; infinity for never."""
     if agent == MAIN and view.state.client.prompted:
         return math.inf
     if view.plugin_may_ping(agent, thread, at):
         return view.ping_due(thread)
-    if agent != MAIN or not (view.may_ping(thread, at) or view.may_summarise_at_pause(thread, at)):
+    if agent != MAIN or not (view.may_ping(thread, at) or _may_act_without_a_ping(view, thread, at)):
         return math.inf
     # Only the plugin can see that the user has switched or rewound, so it looks just before each of the proxy's pings.
     head_start = tuning.PLUGIN_HEAD_START if thread.is_proxied else 0

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import re
+from functools import cached_property
 
 from cachelane.core import EXPAND_TOOLS
 from cachelane.core.config import Config
-from cachelane.core.prompt import Block, Prompt, Use
+from cachelane.core.prompt import WRITING_TOOLS, Block, Prompt, Use
 from cachelane.planner import globs, tuning
 from cachelane.planner.forecast.references import References
 
@@ -67,9 +68,24 @@ class Protection:
         patience = self._patience * (tuning.EXPANDED_PATIENCE if use.tool in EXPAND_TOOLS else 1)
         return IN_USE if self.idle_turns(use) < patience else ""
 
+    def _risk(self, use: Use, chance: float, tokens: float) -> float:
+        call = self._prompt.blocks[use.call]
+        idle = self._prompt.turn - max(call.turn, self._references.touched.get(call.path, 0))
+        return chance * math.sqrt(tokens / 1000) * math.exp(-idle / tuning.FADING_TURNS)
+
     def risk(self, use: Use) -> float:
         """The expected number of refetches if this result is pruned."""
-        call = self._prompt.blocks[use.call]
         chance = tuning.READ_RISK if use.tool in ("Read", *EXPAND_TOOLS) else tuning.OTHER_RISK
-        idle = self._prompt.turn - max(call.turn, self._references.touched.get(call.path, 0))
-        return chance * math.sqrt(self._prompt.blocks[use.result].tokens / 1000) * math.exp(-idle / tuning.FADING_TURNS)
+        return self._risk(use, chance, self._prompt.blocks[use.result].tokens)
+
+    def risk_without_call(self, use: Use) -> float:
+        """The same if its call goes too. What the model wrote to a file is then out of its view as well."""
+        if use.tool not in ("Read", *WRITING_TOOLS):
+            return self.risk(use)
+        holder = self._prompt.blocks[use.result if use.tool == "Read" else use.call]
+        chance = tuning.WRITE_RISK if use.tool == "Write" else tuning.READ_RISK
+        return self._risk(use, chance, holder.tokens * self._unrepeated.get(use.id, 1))
+
+    @cached_property
+    def _unrepeated(self) -> dict[str, float]:
+        return self._references.unrepeated_shares()

@@ -3,8 +3,8 @@
 Theory of operation
 
 Two hands report here and carry out the orders. The proxy sees each request, and can change it or send it again as a
-ping. The plugin sees only sizes and times, and can fork, compact, defer tools and change settings. The simulator stands
-in for either. Time is an event too: nothing here reads a clock, a socket or a file.
+ping. The plugin sees sizes, times and rows, and can ping, prune, compact, defer tools and change settings.
+The simulator stands in for either. Time is an event too: nothing here reads a clock, a socket or a file.
 
 A choice arises at four moments: when the session starts, when a request goes out, when a reply leaves the context
 large, and when a paused cache is about to expire. Each time the moves offer options, priced as Bills, and `choose`
@@ -15,8 +15,8 @@ two sums are the cap's account and the user's figures. Where both hands see a re
 
     proxy     Requested -> Send;  Sent;  [Failed -> Resend];  Accepted, Answered -> Record  |  Dropped
               Ticked -> Ping;  Pinged -> Record
-    plugin    Started -> Defer, Configure;  Prompted;  Replied -> Record, WakeAt;  Woke -> KeepWarm | Compact
-              Consulted -> GuideSummary | Cancel;  Printed -> ReplaceOutput
+    plugin    Started -> Defer, Configure;  Prompted, Replied -> AskForHistory;  Woke -> Look | KeepWarm | Compact
+              Consulted -> ReplaceHistory | KeepPrompts | Cancel;  Printed -> ReplaceOutput
 
 The client is the truth: each of the plugin's events brings `Facts`, which are taken in before anything is decided. An
 order holds its thread's pause (`pause.py`) until it reports back as done, skipped or failed.

@@ -11,6 +11,7 @@ from cachelane.core.config import Config
 from cachelane.core.models import Model, ModelTable
 from cachelane.core.prompt import CHARS_PER_TOKEN, FIVE_MINUTES, Prompt
 from cachelane.core.usage import NO_USAGE, Usage
+from cachelane.planner import tuning
 from cachelane.planner.accounting.baseline import Baseline
 from cachelane.planner.accounting.counting import Reading
 from cachelane.planner.accounting.lessons import Lessons
@@ -21,6 +22,7 @@ from cachelane.planner.forecast.references import References
 from cachelane.planner.frozen import NOTHING_FROZEN, Effect, Frozen, effect_of
 from cachelane.planner.moves.repeats import Shrinker
 from cachelane.planner.pause import Cue, Pause, after
+from cachelane.planner.pruning import Pruning
 
 MAIN = ""  # the main thread's agent id
 STOPPED_BY_THE_CAP = (
@@ -52,7 +54,7 @@ class Switches:
     auto_compaction: bool = True
     idle_compaction: bool = True
     offers_recall: bool = True
-    hears_compactions: bool = True  # an organisation's guard mod can keep them from us
+    can_rewrite_history: bool = True  # not under an organisation's guard mod, nor in an older client
 
 
 @dataclass(slots=True)
@@ -60,6 +62,7 @@ class Client:
     """The Claude Code process behind a session: what it last said of itself, and what it was told to do otherwise."""
 
     has_plugin: bool = False
+    mode: str = "on"  # by `/cachelane`
     subscription: bool = False
     login_is_unknown: bool = False
     has_short_pings: bool = True  # an older client can only fork
@@ -83,6 +86,7 @@ class Thread:
     model: str = ""
     effort: str = ""
     setup: str = ""  # a hash of the window, model and settings that the last request was sent from
+    selected: str = ""  # the model that the user had selected then, as the client names it
     is_proxied: bool = False  # the last request was
     lessons_key: str = ""
     form: Usage = NO_USAGE  # its speed and place
@@ -106,6 +110,7 @@ class Thread:
     remarks: list[str] = field(default_factory=list)  # for `explain`, with the next turn
     long_tier_gain: float | None = 0  # what the 1-hour setting would have saved so far; None once that was said
     baseline: Baseline = field(default_factory=Baseline)
+    pruning: Pruning = field(default_factory=Pruning)
 
     @property
     def previous(self) -> Previous:
@@ -119,6 +124,10 @@ class Thread:
             was_compacted=self.compacted,
         )
 
+    def has_size(self, size: int) -> bool:
+        """Whether a size that the client gives is this thread's. Some add their own estimate of the last reply."""
+        return self.cached <= size <= self.cached + tuning.REPLY_ESTIMATE * (self.size - self.cached) + 1024
+
     def follow(self, cue: Cue) -> None:
         self.pause = after(self.pause, cue)
 
@@ -126,6 +135,7 @@ class Thread:
         if self.compacted:
             self.fetched = 0
             self.shrunk = 0
+            self.pruning = Pruning(is_fresh=True, last_request=self.requests)
         self.requests += 1
         self.at = at
         self.model = sent.model.name

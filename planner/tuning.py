@@ -45,14 +45,20 @@ MEMORY = 20_000
 # The rest of a session
 
 # Requests. A thread that has gone on for long tends to go on for longer, and a sub-agent half as long.
-REMAINING_BASE, REMAINING_PER_REQUEST, SUB_AGENT_SHARE = 20, 0.4, 0.5
+REMAINING_BASE = 30
+REMAINING_PER_REQUEST = 0.6
+SUB_AGENT_SHARE = 0.5
 # Tokens that a request adds to the conversation, on average.
 GROWTH = 1500
 
 # Compaction
 
-# Tokens. Summarising less than this would change how people work.
-SMALLEST_COMPACTION = 100_000
+# Tokens. Claude Code's own idle compaction starts here, and summarising less would change how people work.
+SMALLEST_COMPACTION = 200_000
+# Share of a context. We ask for a summary only if a prune would leave more than this.
+HARDLY_PRUNABLE = 0.8
+# Tokens of the user's prompts that follow a summary word for word.
+PROMPTS_AFTER_SUMMARY = 30_000
 # Tokens. The smallest window that is chosen: the one that every model had before the 1M context.
 SMALLEST_WINDOW = 200_000
 # Tokens: what the model writes for a summary, and what the summary and the restored files add to a new context.
@@ -72,14 +78,43 @@ UNREPORTED_RETRY = 1.05
 # Claude Code itself compacts a 1-hour cache after this many idle seconds, from this many tokens up.
 IDLE_COMPACTION_SECONDS, IDLE_COMPACTION_TOKENS = 54 * 60, 200_000
 
-# Pruning
+# Pruning the client's own history
+
+# Tokens. A smaller prune is not worth the model's lost thinking.
+SMALLEST_PRUNE = 10_000
+# Requests. Claude Code ends a turn in which it has compacted three times, each within three requests of the last.
+REQUESTS_BETWEEN_PRUNES = 5
+# Share of a context. If a prune leaves no more than this, it takes the place of a summary.
+ENOUGH_FREED = 0.6
+# Times the tokens freed. Once a context has grown by this much, they would have gone in a later prune anyway.
+PRUNE_HORIZON = 0.5
+# Requests through which a call that is kept is carried, until the next prune.
+KEPT_FOR = 15
+# Refetches that a prune in the middle of a piece of work is priced at besides, for the thinking that it takes.
+MID_TURN_REFETCHES = 1.5
+# Tokens. A longer remark between calls is a finding, and stays.
+LONGEST_REMARK = 400
+# Characters of the listing that name the pruned calls, and the names that the model used in them.
+LISTED_CALLS = 3000
+LISTED_NAMES = 6000
+# Until the rows are seen: tokens before the first reply, tokens of calls that stay, the share of the rest that is
+# words, and the refetches that follow.
+TYPICAL_OPENING = 25_000
+TYPICAL_KEPT = 8000
+UNPRUNABLE_SHARE = 0.05
+TYPICAL_REFETCHES = 0.3
+# The chance that 1,000 tokens of a file that the model has just made are needed again: new files get revised.
+WRITE_RISK = 0.3
+
+# Pruning through the proxy, and what both ways share
 
 # Tokens. A smaller batch is not worth a change to the prefix.
 SMALLEST_BATCH = 2000
 # Tokens kept free below the model's context, so that the unpruned history can still be sent and compacted.
 CONTEXT_MARGIN = 8000
 # The chance that a fresh result of 1,000 tokens is needed again: code that was read gets edited, logs seldom do.
-READ_RISK, OTHER_RISK = 0.09, 0.02
+READ_RISK = 0.13
+OTHER_RISK = 0.02
 # Turns over which that chance fades while the file is left alone.
 FADING_TURNS = 35
 # Times the usual idle turns that a result must wait once it has been expanded.

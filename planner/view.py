@@ -6,10 +6,11 @@ import math
 from dataclasses import dataclass
 
 from cachelane.core.bill import DOLLARS, NOTHING, Bill, Tariff
+from cachelane.core.config import Config
 from cachelane.core.models import COMPACTION_BUFFER, DEFAULT_WINDOW, LARGEST_CONTEXT, Model
 from cachelane.core.prompt import FIVE_MINUTES
 from cachelane.planner import tuning
-from cachelane.planner.accounting.lessons import COMPACTION, KEEPALIVE, Lessons
+from cachelane.planner.accounting.lessons import COMPACTION, KEEPALIVE, PRUNING, Lessons
 from cachelane.planner.accounting.observed import Observed
 from cachelane.planner.choose import Budget
 from cachelane.planner.forecast.context import Terms
@@ -29,19 +30,23 @@ class View:
     relayed: dict[str, Relayed]
 
     @property
+    def config(self) -> Config:
+        return self.knowledge.config.in_mode(self.state.client.mode)
+
+    @property
     def tariff(self) -> Tariff:
         return self.knowledge.quota if self.state.client.subscription else DOLLARS
 
     @property
     def is_active(self) -> bool:
-        return not self.knowledge.config["proxy.relay_only"]
+        return not self.config["proxy.relay_only"]
 
     def lessons(self, thread: Thread) -> Lessons:
         return self.knowledge.lessons_of(thread.lessons_key)
 
     def may_ping(self, thread: Thread, at: float) -> bool:
         client = self.state.client
-        is_wanted = self.is_active and self.knowledge.config["keepalive.policy"] != "off"
+        is_wanted = self.is_active and self.config["keepalive.policy"] != "off"
         has_key = not client.subscription and not client.login_is_unknown
         return is_wanted and has_key and self.lessons(thread).allows(KEEPALIVE, at)
 
@@ -52,18 +57,36 @@ class View:
         can_be_marked = thread.waiting == USER or thread.cached_before > 0
         return can_be_marked and self.may_ping(thread, at)
 
+    def plugin_prunes(self, thread: Thread, at: float) -> bool:
+        """Whether pruning is the plugin's to do. It needs the client's own compaction to start it."""
+        client = self.state.client
+        switches = client.switches
+        is_possible = switches.auto_compaction and switches.offers_recall and switches.can_rewrite_history
+        return client.has_plugin and is_possible and self.config.may_prune and self.lessons(thread).allows(PRUNING, at)
+
+    def may_prune(self, thread: Thread, at: float) -> bool:
+        last = thread.pruning.last_request
+        is_too_soon = last is not None and thread.requests - last < tuning.REQUESTS_BETWEEN_PRUNES
+        return not is_too_soon and self.plugin_prunes(thread, at)
+
+    def needs_a_summary(self, thread: Thread) -> bool:
+        """The last resort: a large conversation whose rows were seen, and that pruning would leave nearly as large."""
+        if thread.size < tuning.SMALLEST_COMPACTION or not thread.pruning.prompts_fit:
+            return False
+        return thread.pruning.estimate(thread.size).left > tuning.HARDLY_PRUNABLE * thread.size
+
     @property
     def may_summarise(self) -> bool:
         """Whether every switch, ours and Claude Code's, leaves it to us when a conversation is summarised."""
         client = self.state.client
         switches = client.switches
-        is_wanted = client.has_plugin and self.knowledge.config.may_prune
+        is_wanted = client.has_plugin and self.config.may_prune
         is_left_to_us = switches.auto_compaction and not switches.chose_window
-        return is_wanted and is_left_to_us and switches.offers_recall and switches.hears_compactions
+        return is_wanted and is_left_to_us and switches.offers_recall and switches.can_rewrite_history
 
     def may_summarise_at_pause(self, thread: Thread, at: float) -> bool:
-        is_wanted = self.knowledge.config["compaction.at_pauses"] and self.state.client.switches.idle_compaction
-        is_ready = thread.waiting == USER and thread.size >= tuning.SMALLEST_COMPACTION
+        is_wanted = self.config["compaction.at_pauses"] and self.state.client.switches.idle_compaction
+        is_ready = thread.waiting == USER and self.needs_a_summary(thread)
         return self.may_summarise and is_wanted and is_ready and self.lessons(thread).allows(COMPACTION, at)
 
     def compacts_at(self, model: Model) -> int:
@@ -114,14 +137,14 @@ class View:
         return observed.billed.context >= 0.9 * self.compacts_at(self.knowledge.models[thread.model])
 
     def ping_period(self, thread: Thread) -> float:
-        config = self.knowledge.config
+        config = self.config
         if config["keepalive.policy"] == "static" and thread.ttl == FIVE_MINUTES:
             return float(config["keepalive.interval_seconds"])
         return thread.ttl - tuning.PING_LEAD[thread.ttl]
 
     def ping_due(self, thread: Thread) -> float:
         """When the thread's pause must next be looked at; infinity for never."""
-        config = self.knowledge.config
+        config = self.config
         if thread.pause is not Pause.OPEN or not thread.ttl:
             return math.inf
         due = thread.warm_until - tuning.PING_LEAD[thread.ttl]

@@ -6,9 +6,11 @@ import math
 import re
 from typing import Any
 
+from cachelane.core import EXPAND_TOOL, EXPAND_TOOLS
 from cachelane.core.models import COMPACTION_BUFFER, DEFAULT_WINDOW, ModelTable
 from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR, fingerprint
 from cachelane.core.usage import as_object, count, read_billed
+from cachelane.formats.history_rows import read_rows
 from cachelane.planner import events
 from cachelane.planner.accounting.observed import Role
 from cachelane.planner.events import Cause, Facts, Outcome
@@ -71,12 +73,15 @@ def _switches(raw: dict[str, Any], models: ModelTable) -> Switches:
         auto_compaction=raw.get("auto_compaction") is not False,
         idle_compaction=raw.get("idle_compaction") is not False,
         offers_recall=raw.get("recall") is not False,
-        hears_compactions=raw.get("guarded") is not True,
+        can_rewrite_history=raw.get("guarded") is not True and mod_report.can_prune(text(raw.get("version"))),
     )
 
 
 def _facts(raw: dict[str, Any], models: ModelTable) -> Facts:
-    facts = Facts(model=text(raw.get("model")))
+    model = text(raw.get("model"))
+    facts = Facts(model=model, selected=text(raw.get("selected")) or model)
+    if isinstance(raw.get("cold"), bool):
+        facts.is_cold = raw["cold"]
     if "size" in raw:
         facts.size = count(raw["size"])
     if "setup" in raw:
@@ -137,6 +142,17 @@ def _awaits_work(raw: dict[str, Any]) -> bool:
     return bool(_texts(raw.get("agents")) or set(_texts(raw.get("tasks"))) - {"shell"})
 
 
+def _consulted(raw: dict[str, Any], at: float, facts: Facts) -> events.Consulted:
+    return events.Consulted(
+        at=at,
+        facts=facts,
+        cause=_CAUSES.get(text(raw.get("cause")), Cause.USER),  # whose compaction is never answered
+        agent=text(raw.get("agent")),
+        rows=read_rows(raw.get("messages"), raw.get("beside")),
+        offers_recall=raw.get("recall") is not False and raw.get("agent_has_recall") is not False,
+    )
+
+
 def _printed(raw: dict[str, Any], at: float) -> events.Printed | None:
     command = raw.get("command")
     output = raw.get("output")
@@ -162,8 +178,11 @@ def event_of(raw: dict[str, Any], models: ModelTable, now: float) -> events.Even
         case "wake":
             return _woke(raw, at, facts)
         case "history":
-            cause = _CAUSES.get(text(raw.get("cause")), Cause.USER)  # whose compaction is never answered
-            return events.Consulted(at, facts, cause, text(raw.get("agent")))
+            return _consulted(raw, at, facts)
+        case "lost":
+            return events.Lost(at, facts, text(raw.get("agent")))
+        case "command":
+            return events.Commanded(at, facts, text(raw.get("word")).strip().lower())
         case "output":
             return _printed(raw, at)
         case "end":
@@ -171,7 +190,18 @@ def event_of(raw: dict[str, Any], models: ModelTable, now: float) -> events.Even
     return None
 
 
-def answer(orders: list[events.Order]) -> dict[str, Any]:
+def _new_history(order: events.ReplaceHistory, recall_tool: str) -> list[dict[str, Any]]:
+    call = {"tool_use_id": order.listing_id, "tool": recall_tool, "input": {}}
+    result = {"tool_use_id": order.listing_id, "text": order.listing, "isError": False}
+    rows: list[dict[str, Any]] = [{"handle": handle} for handle in order.handles]
+    rows[order.listing_at : order.listing_at] = [
+        {"role": "assistant", "text": "", "toolUses": [call]},
+        {"role": "user", "text": "", "toolUses": [], "toolResults": [result]},
+    ]
+    return rows
+
+
+def answer(orders: list[events.Order], recall_tool: object = None) -> dict[str, Any]:
     said: dict[str, Any] = {}
     for order in orders:
         match order:
@@ -181,6 +211,17 @@ def answer(orders: list[events.Order]) -> dict[str, Any]:
                 said |= {"do": "ping", "prompt": PING_PROMPT, "agent": agent, "max_tokens": 1 if is_short else None}
             case events.Compact():
                 said["do"] = "compact"
+            case events.Look():
+                said["look"] = True
+            case events.AskForHistory(agent):
+                said |= {"prune": True, "agent": agent}
+            case events.ReplaceHistory():
+                said["messages"] = _new_history(order, str(recall_tool) if recall_tool in EXPAND_TOOLS else EXPAND_TOOL)
+                said["must_stay"] = order.must_stay
+            case events.KeepPrompts(prompts):
+                said["keep"] = [prompt.handle or {"text": prompt.text} for prompt in prompts]
+            case events.Respond(reply):
+                said["text"] = reply
             case events.GuideSummary():
                 said["instructions"] = SUMMARY_INSTRUCTIONS
             case events.Cancel():
@@ -210,5 +251,5 @@ def report_of(raw: dict[str, Any], facts: Facts) -> dict[str, Any] | None:
         "idle_compaction": facts.switches.idle_compaction,
         "chose_window": facts.switches.chose_window,
         "offers_recall": facts.switches.offers_recall,
-        "is_guarded": not facts.switches.hears_compactions,
+        "is_guarded": raw.get("guarded") is True,
     }

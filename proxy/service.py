@@ -114,7 +114,7 @@ class Service:
             memory.end(identity)
             return {}
         held = await memory.session(identity)
-        answer = plugin.answer(self.traffic.tell(held, event))
+        answer = plugin.answer(self.traffic.tell(held, event), raw.get("recall"))
         if isinstance(event, events.Started | events.Rested):
             self._note_window(identity, raw, event)
         memory.save(held)

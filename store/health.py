@@ -13,6 +13,7 @@ _NAMES = {
     "keepalive": "pings",
     "compaction": "compaction at pauses",
     "context editing": "pruning",
+    "pruning": "pruning",
     "rewriting": "pruning",
     "promotion": "1-hour caching",
     "markers": "cache markers",

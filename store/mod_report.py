@@ -14,12 +14,17 @@ if TYPE_CHECKING:
 
 OLDEST_CLIENT = "2.1.299"  # the first that loads a mod of several files
 SHORT_PINGS_FROM = "2.1.340"
+PRUNES_FROM = "2.1.347"  # an older one brings the pruned rows back on a resume
 _REPORT = "report "
 _PROMPTED = "prompted"
 
 
 def has_short_pings(version: str) -> bool:
     return not version or release(version) >= release(SHORT_PINGS_FROM)
+
+
+def can_prune(version: str) -> bool:
+    return not version or release(version) >= release(PRUNES_FROM)
 
 
 def save(db: Connection, project: str, report: dict[str, Any], at: float) -> None:

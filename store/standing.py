@@ -143,13 +143,17 @@ class Standing:
         needs_plugin = self.no_plugin, "it needs the plugin"
         needs_either = self.no_plugin and self.no_proxy, "it needs the plugin or the proxy"
         disabled = not self.config["features.change_context"], "`cachelane disable` is in force"
-        against_summaries = (
-            disabled,
-            self._switch("pruner.enabled"),
+        against_the_plugins_pruning = (
             needs_plugin,
             (said("is_guarded"), GUARDED),
+            (not mod_report.can_prune(str(said("version", ""))), f"it needs Claude Code {mod_report.PRUNES_FROM}"),
             (said("offers_recall") is False, "the model is not offered cachelane_expand"),
             (said("auto_compaction") is False, "auto-compact is off"),
+        )
+        against_pruning = disabled, self._switch("pruner.enabled")
+        against_summaries = (
+            *against_pruning,
+            *against_the_plugins_pruning,
             (said("chose_window"), "you have set the compaction window"),
         )
         why = {
@@ -161,7 +165,7 @@ class Standing:
             ),
             "compaction when large": _first(self._switch("compaction.when_large"), *against_summaries),
             "deferred tools": _first(disabled, self._switch("tools.defer"), needs_plugin),
-            "pruning": _first(disabled, self._switch("pruner.enabled"), (self.no_proxy, "it needs the proxy")),
+            "pruning": _first(*against_pruning, *(against_the_plugins_pruning if self.no_proxy else ())),
             "shrinking": _first(disabled, self._switch("compression.enabled"), needs_plugin),
         }
         if refused := said("refused"):

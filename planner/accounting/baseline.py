@@ -41,6 +41,7 @@ class Baseline:
     dropped: int = 0  # by a compaction that was presumed, should the real window prove larger
     compacted: bool = False  # the real thread was, since its last request
     compacted_alone: bool = False  # and plain Claude Code would not have been
+    compacts_when_idle: bool = False  # the client was seen to try
 
     @property
     def lead(self) -> int:
@@ -50,7 +51,8 @@ class Baseline:
     def _idle_compaction(self, terms: Terms, at: float) -> Bill:
         """Plain Claude Code's own. If the real thread is as large, the client shows whether it runs."""
         due = self.context.idle_compaction_at(terms)
-        if due > at or (self.real >= tuning.IDLE_COMPACTION_TOKENS and not self.compacted):
+        would_have_shown = self.real >= tuning.IDLE_COMPACTION_TOKENS and not self.compacted
+        if due > at or (would_have_shown and not self.compacts_when_idle):
             return NOTHING
         return self.context.compact(terms, due, self.output)
 
@@ -66,6 +68,10 @@ class Baseline:
         is_warm = self.context.readable(terms, observed.at) and is_hit(usage, self.real)
         read = usage.cache_read + self.lead if is_warm else 0
         return terms._replace(ttl=FIVE_MINUTES).request(usage.prompt + self.lead, read, usage.output)
+
+    def start_afresh(self) -> None:
+        """From the next request on, nothing that was saved before counts as still being saved."""
+        self.compacted = True
 
     def on_failed_compaction(self) -> None:
         self.compacted = False

@@ -16,6 +16,7 @@ KEEPALIVE = "keepalive"
 CONTEXT_EDITING = "context editing"
 REWRITING = "rewriting"
 COMPACTION = "compaction"
+PRUNING = "pruning"
 PROBE = "probing"
 
 

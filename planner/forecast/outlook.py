@@ -33,19 +33,19 @@ class Outlook:
     def after_compaction(self) -> int:
         return self.opening + tuning.SUMMARY_CONTEXT + tuning.REREAD_TOKENS
 
-    def _within(self, tokens: float) -> float:
+    def requests_within(self, tokens: float) -> float:
         """The requests expected before the context has grown by this much."""
         return -self.remaining * math.expm1(-max(0, tokens) / tuning.GROWTH / self.remaining)
 
     @property
     def until_compaction(self) -> float:
-        return self._within(self.compacts_at - self.size)
+        return self.requests_within(self.compacts_at - self.size)
 
     @property
     def gained_by_pruning(self) -> float:
         """The requests that a pruned token is spared, less those it costs by putting off the next compaction."""
         cycle, sooner = self.compacts_at - self.after_compaction, self.until_compaction
-        return sooner - (1 - sooner / self.remaining) * (cycle / tuning.GROWTH - self._within(cycle))
+        return sooner - (1 - sooner / self.remaining) * (cycle / tuning.GROWTH - self.requests_within(cycle))
 
     def pauses(self, size: float, ttl: int) -> Bill:
         """What pauses add to each request of a context that is cached for this long."""

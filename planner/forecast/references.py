@@ -17,6 +17,7 @@ from cachelane.planner.shrinkers import removed_by_hook
 
 REMINDER = re.compile(r"<system-reminder>(?!Warning: )(?:.*?</system-reminder>|.*)", re.DOTALL)
 SHORTEST_LINE, LINES_TRACED = 20, 6
+_LINE_NUMBER = " \t0123456789\u2192"  # and the indentation after it
 _UNCHANGED = re.compile(r"unchanged since (?:your |the )?last read", re.IGNORECASE)
 _NAME_BYTES = bytes(byte if (chr(byte).isalnum() and byte < 128) or byte == ord("_") else 32 for byte in range(256))
 _NAME = re.compile(rb"_|[a-z][A-Z]")
@@ -85,6 +86,17 @@ class References:
         surplus = max(0, self._rereads)
         self._rereads -= surplus
         return surplus
+
+    def unrepeated_shares(self) -> dict[str, float]:
+        """For each copy of a file's text, the share of its lines that no later copy has."""
+        shares = {}
+        for copies in self.copies.values():
+            later: set[str] = set()
+            for copy in reversed(copies) if len(copies) > 1 else ():
+                lines = {line.lstrip(_LINE_NUMBER) for line in copy.text.split("\n") if len(line) >= SHORTEST_LINE}
+                shares[copy.ref] = len(lines - later) / len(lines) if lines else 0
+                later |= lines
+        return shares
 
     def holder_of(self, path: str, line: str) -> str:
         return next((copy.ref for copy in reversed(self.copies.get(path, ())) if line in copy.text), "")

@@ -5,7 +5,6 @@ from __future__ import annotations
 from cachelane.core.bill import NOTHING
 from cachelane.core.models import COMPACTION_BUFFER
 from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR
-from cachelane.planner import tuning
 from cachelane.planner.accounting.lessons import COMPACTION
 from cachelane.planner.books import Books
 from cachelane.planner.choose import Option, choose
@@ -37,7 +36,7 @@ class Overrides:
         return self._view.is_active and is_default and not client.subscription
 
     def _may_narrow_window(self, main: Thread, at: float) -> bool:
-        is_wanted = self._view.may_summarise and self._view.knowledge.config["compaction.when_large"]
+        is_wanted = self._view.may_summarise and self._view.config["compaction.when_large"]
         return is_wanted and self._view.lessons(main).allows(COMPACTION, at)
 
     def _set_ttl(self, ttl: int) -> list[Order]:
@@ -48,7 +47,7 @@ class Overrides:
         return [Configure(TTL, "1h" if ttl else None)]
 
     def _ttl_still_holds(self, at: float) -> bool:
-        config = self._view.knowledge.config
+        config = self._view.config
         if config["proxy.cache_ttl"] == "1h":
             return self._may_choose_ttl
         return self._may_choose_ttl and promote.is_wanted(config) and self._view.budget(at).affords(NOTHING)
@@ -67,18 +66,20 @@ class Overrides:
         return orders
 
     def ttl_at_start(self) -> list[Order]:
-        is_asked_for = self._view.knowledge.config["proxy.cache_ttl"] == "1h"
+        is_asked_for = self._view.config["proxy.cache_ttl"] == "1h"
         return self._set_ttl(ONE_HOUR) if is_asked_for and self._may_choose_ttl else []
 
-    def ttl_at_prompt(self, at: float) -> list[Order]:
+    def ttl_at_prompt(self, at: float, *, will_prune: bool) -> list[Order]:
         """Only a cold conversation changes its TTL, since a 1-hour marker disregards a 5-minute entry."""
         view = self._view
-        config = view.knowledge.config
+        config = view.config
         main = self._books.thread(MAIN)
         is_cold = main.requests and (main.compacted or at > main.warm_until)
         if not is_cold or main.is_proxied or not self._may_choose_ttl or not promote.is_wanted(config):
             return []
-        size = main.baseline.context.after_compaction if main.compacted else main.size
+        size = main.pruning.estimate(main.size).left if will_prune else main.size
+        if main.compacted:
+            size = main.baseline.context.after_compaction
         if size < config["keepalive.large_prefix_threshold_tokens"]:
             return self._set_ttl(0)
         outlook = view.outlook(MAIN, main, view.terms(main), size, at)
@@ -88,8 +89,7 @@ class Overrides:
     def window_after_reply(self, at: float, *, mid_turn: bool) -> list[Order]:
         view = self._view
         main = self._books.thread(MAIN)
-        is_large = main.size + COMPACTION_BUFFER > tuning.SMALLEST_WINDOW
-        if self._client.chosen_window or not is_large or not self._may_narrow_window(main, at):
+        if self._client.chosen_window or not view.needs_a_summary(main) or not self._may_narrow_window(main, at):
             return []
         outlook = view.outlook(MAIN, main, view.terms(main), main.size, at)
         window = choose(view.budget(at), Option(0), compact.by_window(outlook, mid_turn=mid_turn)).what

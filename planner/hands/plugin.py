@@ -4,31 +4,42 @@ from __future__ import annotations
 
 import math
 
+from cachelane.core.config import MODES
 from cachelane.core.prompt import CHARS_PER_TOKEN, FIVE_MINUTES, ONE_HOUR
 from cachelane.planner import events, expiry, globs, shrinkers, tuning
 from cachelane.planner.accounting.observed import Role
 from cachelane.planner.books import Books
 from cachelane.planner.choose import Option, choose
 from cachelane.planner.events import (
-    Cancel,
-    Cause,
     Compact,
     Defer,
     Facts,
-    GuideSummary,
     KeepWarm,
+    Look,
     OfferOutput,
     Order,
     ReplaceOutput,
+    Respond,
     WakeAt,
 )
 from cachelane.planner.forecast.habits import DELEGATE, NOBODY, USER
+from cachelane.planner.hands.history import Histories
 from cachelane.planner.hands.overrides import Overrides
 from cachelane.planner.hands.replies import Replies
 from cachelane.planner.moves import defer
 from cachelane.planner.moves.situation import COMPACT, PING
-from cachelane.planner.pause import Cue, Pause
+from cachelane.planner.pause import Cue
 from cachelane.planner.state import MAIN, Thread
+
+_HELP = (
+    "/cachelane shows what runs here, and your limits. For this session, `/cachelane keep` stops pruning and "
+    "summaries, `/cachelane off` stops everything, and `/cachelane on` undoes both."
+)
+_MODE_REPLIES = {
+    "on": "CacheLane works as usual in this session.",
+    "keep": "CacheLane prunes and summarises nothing in this session. `/cachelane on` undoes this.",
+    "off": "CacheLane does nothing but record in this session. `/cachelane on` undoes this.",
+}
 
 
 class PluginHand:
@@ -38,6 +49,7 @@ class PluginHand:
         self._client = books.client
         self._replies = Replies(books)
         self._overrides = Overrides(books)
+        self._histories = Histories(books)
 
     def handle(self, event: events.Told) -> list[Order]:
         self._take_in(event.facts)
@@ -57,7 +69,12 @@ class PluginHand:
             case events.Woke():
                 return self._woke(event)
             case events.Consulted():
-                return self._consulted(event)
+                main = self._books.thread(MAIN)
+                return self._histories.consulted(event, is_as_we_left_it=self._is_as_we_left_it(main, event.facts))
+            case events.Lost():
+                self._histories.note_loss(event.agent, event.at)
+            case events.Commanded():
+                return self._commanded(event)
             case events.Started():
                 return self._started(event)
         return []
@@ -86,7 +103,7 @@ class PluginHand:
         return WakeAt(soonest if soonest < math.inf else None)
 
     def _offer_output(self) -> OfferOutput:
-        return OfferOutput(shrinkers.LEAST_SAVING if self._view.knowledge.config.shrinkers else None)
+        return OfferOutput(shrinkers.LEAST_SAVING if self._view.config.shrinkers else None)
 
     # The session and its turns
 
@@ -109,7 +126,7 @@ class PluginHand:
         return [Defer(sorted(client.deferred)), self._offer_output(), *self._overrides.ttl_at_start()]
 
     def _rare_tools(self, main: Thread, event: events.Started) -> dict[str, int]:
-        config = self._view.knowledge.config
+        config = self._view.config
         if not config.may_change_context or not config["tools.defer"]:
             return {}
         outlook = self._view.outlook(MAIN, main, self._view.terms(main), tuning.HEAD, event.at)
@@ -124,7 +141,15 @@ class PluginHand:
 
     def _prompted(self, event: events.Prompted) -> list[Order]:
         self._client.prompted = True
-        return [self._offer_output(), *self._overrides.ttl_at_prompt(event.at)]
+        self._histories.notice_other_history(event.facts)
+        prune = self._histories.before_request(MAIN, event.facts, event.at, mid_turn=False)
+        return [self._offer_output(), *prune, *self._overrides.ttl_at_prompt(event.at, will_prune=bool(prune))]
+
+    def _commanded(self, event: events.Commanded) -> list[Order]:
+        if event.word not in MODES:
+            return [Respond(_HELP)]
+        self._client.mode = event.word
+        return [Respond(_MODE_REPLIES[event.word]), self._offer_output()]
 
     def _rested(self, event: events.Rested) -> list[Order]:
         main = self._books.thread(MAIN)
@@ -135,13 +160,17 @@ class PluginHand:
 
     def _replied(self, event: events.Replied) -> list[Order]:
         orders = self._replies.enter(event)
-        if event.role is Role.TURN and event.agent == MAIN and self._client.has_plugin:
+        if event.role is not Role.TURN or not self._client.has_plugin:
+            return orders
+        if event.agent == MAIN:
             orders += self._overrides.window_after_reply(event.at, mid_turn=bool(event.calls))
+        if event.calls:
+            orders += self._histories.before_request(event.agent, event.facts, event.at, mid_turn=True)
         return orders
 
     def printed(self, event: events.Printed) -> list[Order]:
         """Shrinks a command's output, unless another mod would read it after us and could miss what it looks for."""
-        config = self._view.knowledge.config
+        config = self._view.config
         protected = config["classification.pin"] + config["classification.exclude"]
         if event.is_last_word is False or globs.matches(protected, "", event.command):
             return []
@@ -156,35 +185,12 @@ class PluginHand:
         thread.newly_shrunk += tokens
         return [ReplaceOutput(text)]
 
-    # Compactions
-
-    def _consulted(self, event: events.Consulted) -> list[Order]:
-        thread = self._books.thread(event.agent)
-        if event.cause is not Cause.PLUGIN:
-            thread.follow(Cue.SUMMARY_ENDED)  # so this one is not taken for ours
-        elif not self._summary_still_stands(thread, event):
-            return [Cancel()]
-        may_guide = self._view.knowledge.config.may_change_context and self._client.switches.offers_recall
-        return [GuideSummary()] if may_guide and event.cause not in (Cause.LOOK, Cause.PRUNE) else []
-
-    def _summary_still_stands(self, thread: Thread, event: events.Consulted) -> bool:
-        """The user may have come back, or changed something, between the order and now."""
-        if thread.pause is not Pause.SUMMARISING:
-            return bool(self._client.chosen_window) and self._view.may_summarise
-        is_idle = not self._client.prompted and self._is_as_we_left_it(thread, event.facts)
-        return is_idle and self._view.may_summarise_at_pause(thread, event.at)
-
     # Pauses
 
     @staticmethod
     def _is_as_we_left_it(main: Thread, facts: Facts) -> bool:
         """Whether the conversation that the client would send now is the one whose cache we know."""
-        if facts.setup != main.setup:
-            return False
-        if facts.size is None:
-            return True
-        # Some clients count the last reply in, by an estimate of their own.
-        return main.cached <= facts.size <= main.cached + tuning.REPLY_ESTIMATE * (main.size - main.cached) + 1024
+        return facts.setup == main.setup and (facts.size is None or main.has_size(facts.size))
 
     def _woke(self, event: events.Woke) -> list[Order]:
         """One order at a time, the main thread's first. If another thread is due, the next wake-up follows at once."""
@@ -219,6 +225,9 @@ class PluginHand:
             return []
         if event.awaited and thread.waiting == USER:
             thread.waiting = DELEGATE
+        if agent == MAIN and self._needs_a_look(thread, event.at):
+            thread.pruning.seen_at_request = thread.requests  # even if the look fails
+            return [Look()]
         is_free = not event.is_occupied and not self._agents_are_working(event)
         compact_now = agent == MAIN and is_free and view.may_summarise_at_pause(thread, event.at)
         verdict = expiry.at_wake(view, agent, thread, event.at, compact_now=compact_now)
@@ -228,12 +237,19 @@ class PluginHand:
         if thread.is_proxied:  # the proxy makes its own choice next, and any ping of its own moves the expiry on
             due = expiry.wake_time(view, agent, thread, event.at)
             thread.left_alone_until = max(event.at, due) + view.ping_period(thread)
-            return []
-        if verdict.what == PING:
+        elif verdict.what == PING:
             thread.follow(Cue.PING_ORDERED)
             return [KeepWarm(agent, self._client.has_short_pings)]
-        thread.let_lapse(is_capped=verdict.is_capped)
-        return []
+        else:
+            thread.let_lapse(is_capped=verdict.is_capped)
+        if verdict.what == PING or agent != MAIN or thread.waiting == USER:
+            return []
+        return self._histories.before_request(MAIN, event.facts, event.at, mid_turn=True, cold=True)
+
+    def _needs_a_look(self, main: Thread, at: float) -> bool:
+        """Pings and summaries are priced against a prune, so its rows are seen once in a pause."""
+        is_large = main.size - main.pruning.opening >= tuning.SMALLEST_PRUNE
+        return is_large and main.pruning.seen_at_request != main.requests and self._view.may_prune(main, at)
 
     def _agents_are_working(self, event: events.Woke) -> bool:
         if event.agents is not None:

@@ -60,8 +60,10 @@ class ProxyHand:
 
     def _draft(self, event: events.Requested | Plan) -> Draft:
         learned = self._books.knowledge.lessons_of(self._lessons_key(event.prompt.model, event.traits))
-        config = self._books.knowledge.config
-        return Draft(config, learned, event.agent, event.conversation, event.prompt, event.traits, event.at)
+        config = self._view.config
+        draft = Draft(config, learned, event.agent, event.conversation, event.prompt, event.traits, event.at)
+        draft.plugin_prunes = self._view.plugin_prunes(self._books.thread(event.agent), event.at)
+        return draft
 
     def _plain_terms(self, plan: Plan, form: Usage) -> Terms:
         is_chosen = plan.agent == MAIN and self._client.chosen_ttl
@@ -258,7 +260,7 @@ class ProxyHand:
         if before and before.prompt.model == plan.prompt.model:
             if is_restarted:
                 observed.previous = observed.previous._replace(was_compacted=True)
-            elif not observed.previous.was_compacted:
+            elif not observed.previous.was_compacted and not thread.pruning.pending:
                 found = drift.find(before.prompt, plan.prompt)
         observed.clue = self._clue(plan, before, found, is_pruned=newly_pruned != 0)
         observed.is_edited = newly_pruned != 0 or was_restored or is_our_miss or plan.is_promoted
@@ -272,7 +274,7 @@ class ProxyHand:
             record.drift_region = found.region
             record.drift_kind = found.kind
         record.cache_injected = int(bool(plan.markers) and not plan.prompt.markers)
-        record.pruned_blocks = max(0, newly_pruned)
+        record.pruned_blocks += max(0, newly_pruned)
         by_plugin = conversation.references.hook_tokens[plan.prompt.turn]
         record.shrunk_tokens = int(conversation.per_text * (plan.shrunk_tokens + by_plugin))
         conversation.pruned = len(plan.effect.pruned)

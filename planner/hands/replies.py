@@ -48,6 +48,7 @@ class Replies:
         if event.role is Role.COMPACTION:
             return self._compaction(event, thread)
         thread.setup = event.facts.setup
+        thread.selected = event.facts.selected
         usage = event.billed.usage
         return self._turn(event, thread) if usage.prompt and not self._books.was_proxied(usage) else []
 

@@ -51,7 +51,7 @@ def by_window(outlook: Outlook, *, mid_turn: bool) -> Iterator[Option[int]]:
     """A window that the conversation has just filled, so that the client compacts before its next request."""
     terms, size = outlook.terms, outlook.size
     window = (size + COMPACTION_BUFFER - 1) // 1000 * 1000
-    if window >= tuning.SMALLEST_WINDOW and size < outlook.compacts_at:
+    if size >= tuning.SMALLEST_COMPACTION and size < outlook.compacts_at:
         now = terms.summary(size, size) + _restart(outlook, tuning.HEAD) - terms.request(size, size)
         rereads = tuning.REREADS * (tuning.MID_TURN_FACTOR if mid_turn else 1)
         yield Option(window, now, outlook.nuisance(rereads) + _afterwards(outlook))

@@ -174,7 +174,7 @@ def _refetch(request: Request) -> Bill:
 
 def best_batch(request: Request, live: list[Entry]) -> Batch | None:
     draft, outlook, terms = request.draft, request.outlook, request.outlook.terms
-    if draft.why_nothing_is_pruned or draft.traits.edits_its_own_context or not outlook.size:
+    if draft.plugin_prunes or draft.why_nothing_is_pruned or draft.traits.edits_its_own_context or not outlook.size:
         return None
 
     def per_token(bill: Bill) -> float:

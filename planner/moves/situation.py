@@ -42,6 +42,8 @@ class Expiry(NamedTuple):
     lasting: int = 0  # tokens that are cached for longer than the rest
     lasting_until: float = 0  # in idle seconds
     prunable: int = 0  # tokens that a cold return would not write again
+    after_pruning: Bill = NOTHING  # what leaving those out changes later
+    pruned_warm_return: Bill | None = None  # if a prune pays even then
 
     def away(self, until: float) -> float:
         return self.outlook.habits.survival(self.waiting, self.idle, until)
@@ -51,11 +53,11 @@ class Expiry(NamedTuple):
 
     @property
     def warm_return(self) -> Bill:
-        return self.outlook.terms.request(self.outlook.size, self.outlook.size)
+        return self.pruned_warm_return or self.outlook.terms.request(self.outlook.size, self.outlook.size)
 
     def lapsing(self) -> Option[str]:
         terms, size = self.outlook.terms, self.outlook.size - self.prunable
         cold, gone = self.away(self.idle + self.left), self.away(math.inf)
         colder = min(cold, self.away(min(self.lasting_until, tuning.HORIZON))) if self.lasting else cold
         returns = terms.request(size, self.lasting, times=cold - colder) + terms.request(size, 0, times=colder - gone)
-        return Option(LAPSE, later=returns + self.warm_return * (1 - cold))
+        return Option(LAPSE, later=returns + self.after_pruning * (cold - gone) + self.warm_return * (1 - cold))

@@ -1,0 +1,146 @@
+"""Takes stale tool calls, their results and old thinking out of the client's own history.
+
+What is left has to be written to the cache again. So a prune is free when the cache is cold, and otherwise has to earn
+that write back through the reads that it spares.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from cachelane.core.bill import Bill, Tariff
+from cachelane.core.config import Config
+from cachelane.core.prompt import Prompt, Use, text_tokens
+from cachelane.core.rows import LISTING_ID, HistoryRow, prompt_of
+from cachelane.planner import keeping, listing, tuning
+from cachelane.planner.choose import Option
+from cachelane.planner.forecast.outlook import Outlook
+from cachelane.planner.forecast.references import References
+from cachelane.planner.protection import Protection
+from cachelane.planner.pruning import Effect
+
+
+@dataclass(slots=True)
+class Selection:
+    kept: list[HistoryRow]
+    listing: str
+    listing_at: int  # its place among the kept rows
+    calls: int  # that go
+    kept_tokens: int  # of the rows after the conversation's opening
+    unsent_tokens: int  # of the rows that have come since the last reply
+    refetches: float
+    returning: int
+
+
+def _refetch(outlook: Outlook, size: float) -> Bill:
+    return outlook.terms.request(size, size, tuning.REREAD_OUTPUT) + outlook.nuisance(1)
+
+
+def _stale_uses(prompt: Prompt, protection: Protection, held: set[int], break_even: float) -> dict[Use, float]:
+    """Each use that may go and is worth it, with its risk. `break_even` is the tokens that one refetch is worth."""
+    stale = {}
+    for use in prompt.uses:
+        if prompt.blocks[use.call].turn in held or use.id.startswith(LISTING_ID):
+            continue
+        if protection.passing_reason(use) or protection.lasting_reason(use, singly=False):
+            continue
+        risk = protection.risk_without_call(use)
+        if (prompt.blocks[use.call].tokens + prompt.blocks[use.result].tokens) * (1 - risk) > risk * break_even:
+            stale[use] = risk
+    return stale
+
+
+def _thinking_and_remarks(prompt: Prompt, gone: set[int], *, keeps_newest_thinking: bool) -> Iterator[int]:
+    """A remark goes with the calls that it announced, unless it is long enough to be a finding."""
+    announces_only_gone: bool | None = None  # None until a call of this reply has been seen, from its end
+    for index in range(prompt.last, 0, -1):
+        block = prompt.blocks[index]
+        if block.role != "assistant":
+            announces_only_gone = None
+        elif block.kind == "tool_use":
+            announces_only_gone = index in gone and announces_only_gone is not False
+        elif block.kind == "thinking":
+            if not keeps_newest_thinking or block.turn < prompt.turn:
+                yield index
+        elif announces_only_gone and block.tokens < tuning.LONGEST_REMARK:
+            yield index
+
+
+def _place_of_listing(kept: list[HistoryRow]) -> int | None:
+    """Between the latest prompt that was answered and its answer, where no call can be waiting for its result."""
+    place = None
+    waiting: set[str] = set()
+    for index, row in enumerate(kept[:-1]):
+        block = row.block
+        if block.kind == "tool_use":
+            waiting.add(block.ref)
+        waiting.discard(block.ref if block.kind == "tool_result" else "")
+        if block.role == "user" and block.kind == "text" and kept[index + 1].block.role == "assistant" and not waiting:
+            place = index + 1
+    return place
+
+
+def select(
+    rows: list[HistoryRow], outlook: Outlook, tariff: Tariff, config: Config, scale: float, at: float
+) -> Selection | None:
+    """`scale` is the model's tokens for each estimated one."""
+    prompt = prompt_of(rows)
+    blocks = prompt.blocks
+    protection = Protection(prompt, References().follow(prompt, ()), config)
+    # The client may have attached a reminder to any result of the same reply, so they all stay with it.
+    held = {blocks[index].turn for index in keeping.rows_with_rules(rows)}
+    held |= {row.block.turn for row in rows if row.is_opaque}
+    size = outlook.opening + tuning.TYPICAL_KEPT
+    carried = outlook.terms.request(size, 0) + outlook.carrying(size, min(outlook.remaining, tuning.KEPT_FOR))
+    per_token = tariff.worth(carried, at) / size * scale
+    if per_token <= 0:
+        return None
+    stale = _stale_uses(prompt, protection, held, tariff.worth(_refetch(outlook, size), at) / per_token)
+    earlier = [use for use in prompt.uses if use.id.startswith(LISTING_ID)]
+    gone = {index for use in stale for index in (use.call, use.result)}
+    # A model with a budget for thinking wants the reply that it is continuing to begin with it.
+    keeps_newest = not outlook.terms.model.checks_prefix and prompt.answers_a_call
+    gone |= set(_thinking_and_remarks(prompt, gone, keeps_newest_thinking=keeps_newest))
+    said = [blocks[index] for index in sorted(gone) if blocks[index].role == "assistant"]
+    gone |= {index for use in earlier for index in (use.call, use.result)}
+    kept = [row for index, row in enumerate(rows) if index not in gone]
+    place = _place_of_listing(kept)
+    if not stale or place is None:
+        return None
+    text = listing.write(said, [blocks[use.result].text for use in earlier])
+    kept_tokens = text_tokens(len(text)) + sum(_tokens_with_attachments(row) for row in kept if row.block.turn)
+    unsent = sum(block.tokens for block in blocks if block.turn == prompt.turn and block.role == "user")
+    returning = sum(min(1, risk) * blocks[use.result].tokens for use, risk in stale.items())
+    return Selection(
+        kept=kept,
+        listing=text,
+        listing_at=place,
+        calls=len(stale),
+        kept_tokens=int(kept_tokens * scale),
+        unsent_tokens=int(unsent * scale),
+        refetches=sum(stale.values()),
+        returning=int(returning * scale),
+    )
+
+
+def _tokens_with_attachments(row: HistoryRow) -> int:
+    return row.block.tokens + sum(text_tokens(len(text)) for text in row.attached)
+
+
+def afterwards(outlook: Outlook, effect: Effect, *, mid_turn: bool = False) -> Bill:
+    """What a prune changes in the requests that follow it. Left alone, the same tokens would go in a later one."""
+    freed = outlook.size - effect.left - effect.returning
+    requests = outlook.requests_within(freed * tuning.PRUNE_HORIZON)
+    spared = outlook.carrying(outlook.size, requests) - outlook.carrying(outlook.size - freed, requests)
+    refetching = _refetch(outlook, effect.left) * effect.refetches + outlook.terms.request(effect.returning, 0)
+    interruption = outlook.nuisance(tuning.MID_TURN_REFETCHES if mid_turn else 0)
+    return refetching + interruption - spared
+
+
+def options(outlook: Outlook, effect: Effect, still_cached: int, *, mid_turn: bool) -> Iterator[Option[bool]]:
+    """`still_cached` is the start of the prompt that is read even after a prune."""
+    if outlook.size - effect.left >= tuning.SMALLEST_PRUNE:
+        at_risk = outlook.terms.request(effect.left, effect.left, tuning.REREAD_OUTPUT, effect.refetches)
+        later = afterwards(outlook, effect, mid_turn=mid_turn)
+        yield Option(True, outlook.terms.request(effect.left, still_cached), later, at_risk)
