@@ -12,6 +12,7 @@ from typing import IO, Any
 
 from cachelane.core.models import ModelTable
 from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR
+from cachelane.core.turn import PRUNE
 from cachelane.formats import transcript
 from cachelane.planner.accounting import entry
 from cachelane.planner.accounting.observed import NO_PREVIOUS, Observed, Previous, Role, Sending
@@ -46,7 +47,8 @@ def _observed(step: transcript.Step, session: str, models: ModelTable, previous:
         billed=step.billed,
         sent=sent,
         plain=sent,
-        previous=previous._replace(was_compacted=bool(step.compacted)),
+        previous=previous._replace(was_compacted=step.was_summarised),
+        clue=PRUNE if step.compacted else "",
         message_id=step.id,
     )
 

@@ -1,13 +1,15 @@
 // What Claude Code says of itself right now. A call that an older client lacks, or a guard refuses, costs one fact.
 import { describe, refused } from './variables.js'
 
-const RECALL = /^mcp__(plugin_cachelane_)?cachelane__cachelane_expand$/
+export const RECALL = /^mcp__(plugin_cachelane_)?cachelane__cachelane_expand$/
 const SETTINGS = ['promptCacheTtl', 'autoCompactWindow', 'modelSettings']
 
 // What only reaches a mod through its hooks.
 export const heard = {
   classicHooks: false, // the guard mod keeps these from us, and compactions with them
   transcript: undefined,
+  cold: undefined, // whether a resumed conversation's cache had expired
+  agentsWithRecall: new Set(),
   tasks: [],
   commands: 0, // that can change what a request is cached under
   requests: new Set(), // the threads that have one in flight
@@ -45,12 +47,13 @@ export async function setup($) {
   return setupOf(await $.session.model(), await configured($))
 }
 
-async function offersRecall($, tools, transcript) {
+// Its name, if the model is offered it and it has a transcript to search.
+async function recallTool($, tools, transcript) {
   const tool = tools?.find(({ name }) => RECALL.test(name))?.name
   if (!tool || !transcript) return false
   const shouldBeWritten = heard.requestsEnded > 2 // the file is made a moment after the first reply
   if (shouldBeWritten && !(await $.fs.exists(transcript))) return false
-  return (await $.tool.check({ tool, input: {} })).decision !== 'deny'
+  return (await $.tool.check({ tool, input: {} })).decision !== 'deny' && tool
 }
 
 export async function facts($) {
@@ -82,7 +85,8 @@ export async function facts($) {
     auto_compaction: breakdown?.isAutoCompactEnabled === true,
     idle_compaction: config.idleCompaction !== false && settings.idleCompaction !== false,
     settings: Object.fromEntries(SETTINGS.map(key => [key, settings[key]])),
-    recall: (await attempt(() => offersRecall($, breakdown?.mcpTools, transcript))) === true,
+    recall: (await attempt(() => recallTool($, breakdown?.mcpTools, transcript))) ?? false,
+    cold: heard.cold,
     guarded: !heard.classicHooks,
     refused: [...refused],
     busy: [...heard.requests],

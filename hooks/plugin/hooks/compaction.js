@@ -1,8 +1,12 @@
 // Every compaction is put to the planner before it starts, and reported once it has ended.
 import { attempt, heard } from './client.js'
+import { describeHistory, missingFrom, rowsFor, withPrompts } from './history.js'
 import { report, seconds, summaryOrder, tell } from './link.js'
+import { disarm, isArmedFor, mayBeOurDoing } from './pruning.js'
+import { expectCopies } from './screen.js'
 
 const SILENTLY = { skip: ' ' }
+const mustStay = new Map() // for each thread that was just pruned, what it should still send
 let isOurSummary = false
 
 function causeOf(e, isInTurn) {
@@ -12,11 +16,15 @@ function causeOf(e, isInTurn) {
   return 'plugin'
 }
 
+function isAnEcho(e) {
+  return ['auto', 'precompute'].includes(e.trigger) && mayBeOurDoing()
+}
+
 async function spent($) {
   return (await attempt(() => $.session.usage()))?.cost?.usd ?? 0
 }
 
-async function summarise($, e, next, cause, instructions) {
+async function summarise($, e, next, cause, { instructions, keep = [] }) {
   const began_at = await seconds($)
   const spentBefore = await spent($)
   const requestsBefore = heard.requestsEnded
@@ -38,18 +46,63 @@ async function summarise($, e, next, cause, instructions) {
   }
   const outcome = result.messages ? 'done' : 'skipped'
   const answer = await ended({ outcome, usage: result.usage, summary: result.messages?.[0]?.text })
-  return answer.cancel ? { skip: 'the summary came back empty, so the conversation stands' } : result
+  if (answer.cancel) return { skip: 'the summary came back empty, so the conversation stands' }
+  if (!result.messages || !keep.length) return result
+  if (!e.agentId) expectCopies()
+  return { ...result, messages: withPrompts(result.messages, keep, e.messages) }
+}
+
+function consult($, e, cause) {
+  const agent = e.agentId
+  return tell($, 'history', async () => ({
+    ...(await describeHistory($, agent, e.messages)),
+    cause,
+    agent,
+    agent_has_recall: !agent || heard.agentsWithRecall.has(agent),
+  }))
+}
+
+function replaced(e, answer) {
+  const messages = rowsFor(answer.messages, e.messages)
+  mustStay.set(e.agentId, answer.must_stay ?? [])
+  if (!e.agentId) expectCopies(answer.messages.find(row => row.toolUses?.length)?.toolUses[0].tool_use_id)
+  return { messages }
+}
+
+// Whatever goes wrong here, no summary follows.
+async function prune($, e) {
+  await disarm($, e.agentId ?? '')
+  const answer = await consult($, e, 'prune')
+  return answer.messages ? replaced(e, answer) : SILENTLY
 }
 
 export async function onCompact($, e, next, isInTurn) {
+  if (e.trigger === 'auto' && isArmedFor(e.agentId ?? '')) return prune($, e)
+  if (isAnEcho(e)) return SILENTLY // a real need comes again before the next request
   if (e.trigger === 'precompute') return next(e)
   const cause = causeOf(e, isInTurn)
-  const answer = await tell($, 'history', () => ({ cause, agent: e.agentId }))
+  const answer = await consult($, e, cause)
+  if (answer.messages && cause !== 'user') return replaced(e, answer)
   if (cause === 'plugin' && (answer.cancel || answer.step_aside)) {
     await report($, 'compaction', e.agentId, { outcome: 'skipped' })
     return SILENTLY
   }
-  return summarise($, e, next, cause, answer.instructions)
+  return summarise($, e, next, cause, answer)
+}
+
+export function onCompactFailure($, e, next) {
+  return isAnEcho(e) && !next.called ? SILENTLY : next(e)
+}
+
+// Checks a pruned history against what the client is about to send, and puts back what is missing.
+export async function checkPrune($, agentId) {
+  const texts = mustStay.get(agentId)
+  mustStay.delete(agentId)
+  const missing = texts?.length ? await missingFrom($, agentId, texts) : []
+  if (!missing.length) return
+  const content = missing.map(text => ({ type: 'text', text }))
+  await $.session.append({ agentId, message: { type: 'user', content } })
+  await tell($, 'lost', () => ({ agent: agentId }))
 }
 
 // The user did not ask for ours, so their PreCompact hooks must hear of it as automatic.

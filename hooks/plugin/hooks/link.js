@@ -1,6 +1,8 @@
 // Sends events to `cachelane hook event`, one at a time, and keeps the standing orders in its answers.
 import { attempt, facts } from './client.js'
 import { COMMAND, EVENT } from './command.js'
+import { describeHistory } from './history.js'
+import { cancelPrunes, orderPrune } from './pruning.js'
 import { hold, release } from './variables.js'
 
 const START_MS = 5000
@@ -17,6 +19,7 @@ export async function seconds($) {
 // Puts the client back as it would be without us, until the next answer.
 export function stepAside($) {
   timer?.cancel()
+  cancelPrunes()
   standing.outputFrom = null
   return release($)
 }
@@ -47,10 +50,15 @@ async function carryOutSummary($) {
   await report($, 'compaction', undefined, { outcome: 'skipped' })
 }
 
+function look($) {
+  return tell($, 'history', async () => ({ cause: 'look', ...(await describeHistory($, '', await $.session.messages())) }))
+}
+
 async function wake($) {
-  const order = await tell($, 'wake')
-  if (order.do === 'ping') await carryOutPing($, order)
-  if (order.do === 'compact') await carryOutSummary($)
+  const answer = await tell($, 'wake')
+  if (answer.look) await look($)
+  if (answer.do === 'ping') await carryOutPing($, answer)
+  if (answer.do === 'compact') await carryOutSummary($)
 }
 
 async function obey($, answer) {
@@ -63,6 +71,7 @@ async function obey($, answer) {
     $.ui.invalidate('tool.describe') // the client has described its tools already, to count them for us
   }
   if ('output_from' in answer) standing.outputFrom = answer.output_from
+  if (answer.prune) orderPrune(answer.agent ?? '')
   if (answer.notice) $.ui.log(answer.notice)
   if (!('wake_at' in answer)) return
   timer?.cancel()

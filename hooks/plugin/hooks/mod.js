@@ -1,12 +1,17 @@
 // Reports to `cachelane hook event`, and carries out the answers. It decides nothing.
-import { aboutReply, attempt, heard, setup } from './client.js'
+import { RECALL, aboutReply, attempt, heard, setup } from './client.js'
 import { COMMAND } from './command.js'
-import { onCompact, onPreCompact } from './compaction.js'
+import { checkPrune, onCompact, onCompactFailure, onPreCompact } from './compaction.js'
 import { report, seconds, send, standing, stepAside, tell } from './link.js'
-import { noteCall, onResult } from './output.js'
+import { noteCommands, storeResult } from './output.js'
+import { armIfOrdered, disarm, noteCalls, noteResults } from './pruning.js'
+import { DRAWN, expectNoMoreCopies, noteRow, onRender, onRewind } from './screen.js'
 
 const CHANGES_THE_CACHE = /^(effort|fast|login|logout|output-style)$/
 let isInTurn = false
+let isSubmitted = false // a prompt is on its way in, and will begin a turn
+let isAnnounced = false // the prompt that begins the next turn
+const rewritten = new Set() // threads whose rows are being stored again, after a compaction
 
 async function start($) {
   await stepAside($)
@@ -23,8 +28,42 @@ function hearClassic($, e, next) {
   return next(e)
 }
 
+async function announcePrompt($) {
+  if (isAnnounced) return
+  isAnnounced = true
+  if (standing.session !== (await $.session.id())) await start($) // after /clear or a resume
+  await tell($, 'prompt')
+  heard.cold = undefined
+  await armIfOrdered($, '')
+}
+
+async function onAppend($, e, next) {
+  const agent = e.agentId ?? ''
+  noteRow(e)
+  if (e.door === 'compaction') rewritten.add(agent)
+  if (rewritten.has(agent)) return next(e)
+  if (e.door === 'response') {
+    noteCommands(e)
+    noteCalls(agent, e.message.content)
+  }
+  if (e.door === 'prompt' && !agent && isSubmitted) await announcePrompt($)
+  if (e.door !== 'tool-result') return next(e)
+  const stored = await storeResult($, e, next)
+  if (noteResults(agent, e.message.content)) await armIfOrdered($, agent)
+  return stored
+}
+
+function endCopying(agent) {
+  rewritten.delete(agent)
+  if (!agent) expectNoMoreCopies()
+}
+
 async function* onStep($, e, next) {
+  endCopying(e.agentId ?? '')
+  await disarm($, e.agentId ?? '')
+  await attempt(() => checkPrune($, e.agentId))
   const began_at = await seconds($)
+  const selected = attempt(() => $.session.model())
   const sentFrom = attempt(() => setup($))
   heard.requests.add(e.agentId ?? '')
   let step
@@ -39,6 +78,7 @@ async function* onStep($, e, next) {
     ...(await attempt(() => aboutReply($, e.agentId))),
     began_at,
     setup: await sentFrom,
+    selected: await selected,
     model: e.model,
     effort: String(e.effort ?? ''),
     usage: step.usage,
@@ -48,47 +88,73 @@ async function* onStep($, e, next) {
   return step
 }
 
-async function showStatus($) {
+async function onCommand($, e) {
+  if (e.args.trim()) {
+    if (standing.session !== (await $.session.id())) await start($)
+    const { text } = await tell($, 'command', () => ({ word: e.args }))
+    return { text: text ?? 'CacheLane is not answering; `cachelane doctor` says why.', isTextDisplayOnly: true }
+  }
   const ran = await $.process.run([...COMMAND, 'status', '--limits']).catch(error => ({ stderr: String(error) }))
   return { text: (ran.stdout || ran.stderr).trim(), isTextDisplayOnly: true }
 }
 
 export function register(on) {
   on('session.start', async ($, e, next) => {
-    const description = 'What CacheLane does here, and your limits'
+    const description = 'What CacheLane does here, and your limits; or on, keep or off for this session'
     await attempt(() => $.command.register({ name: 'cachelane', description, immediate: true }))
     await start($)
     return next(e)
   })
-  on('classic.SessionStart', hearClassic)
+  on('classic.SessionStart', ($, e, next) => {
+    if (e.source !== 'compact') heard.cold = e.prompt_cache_likely_expired
+    return hearClassic($, e, next)
+  })
   on('classic.UserPromptSubmit', hearClassic)
   on('classic.Stop', ($, e, next) => {
     heard.tasks = e.background_tasks ?? []
     return hearClassic($, e, next)
   })
+  on('prompt.submit', async ($, e, next) => {
+    if (e.turnId) return next(e)
+    endCopying('')
+    isSubmitted = true
+    try {
+      return await next(e)
+    } finally {
+      isSubmitted = false
+    }
+  })
   on('turn.start', async ($, e, next) => {
     if (e.agentId) return next(e)
     isInTurn = true
-    if (standing.session !== (await $.session.id())) await start($) // after /clear or a resume
-    await tell($, 'prompt')
+    await announcePrompt($)
     return next(e)
   })
   on('turn.step', onStep)
-  on('turn.complete', ($, e, next) => {
+  on('turn.complete', async ($, e, next) => {
+    await disarm($, e.agentId ?? '')
     if (e.agentId) return next(e)
     isInTurn = false
+    isAnnounced = false
     tell($, 'rest')
     return next(e)
   })
-  on('session.append', { door: 'response' }, noteCall)
-  on('session.append', { door: 'tool-result' }, onResult)
-  on('session.compact', ($, e, next) => onCompact($, e, next, isInTurn))
+  on('session.append', onAppend)
+  on('session.compact', ($, e, next) => onCompact($, e, next, isInTurn)).catch(onCompactFailure)
+  on('ui.render', { component: DRAWN }, onRender)
+  // By pattern, since an older client refuses a mod that names an event which it lacks.
+  on('session.*', { id: /./ }, ($, e, next) => (next.event === 'session.load' ? onRewind($, e, next) : next(e)))
+  on('tool.*', { tool: RECALL, for: 'list' }, async ($, e, next) => {
+    const offer = await next(e)
+    if (e.agentId && offer.isOffered) heard.agentsWithRecall.add(e.agentId)
+    return offer
+  })
   on('classic.PreCompact', onPreCompact)
   on('tool.describe', async ($, e, next) => {
     const described = await next(e)
     return standing.defer.includes(e.tool) ? { ...described, isDeferred: true } : described
   })
-  on('command.run', { command: 'cachelane' }, showStatus)
+  on('command.run', { command: 'cachelane' }, onCommand)
   on('command.run', { command: CHANGES_THE_CACHE }, ($, e, next) => {
     heard.commands++
     return next(e)

@@ -4,11 +4,10 @@ import { send, standing } from './link.js'
 const commands = new Map() // that are running, by their call's id
 let isLastWord // unknown until one result has gone by
 
-export function noteCall($, e, next) {
+export function noteCommands(e) {
   for (const block of e.message.content) {
     if (block.type === 'tool_use' && block.name === 'Bash') commands.set(block.id, block.input.command)
   }
-  return next(e)
 }
 
 async function shrunk($, agent, block) {
@@ -21,7 +20,7 @@ async function shrunk($, agent, block) {
   return answer.output ? { ...block, content: answer.output } : block
 }
 
-export async function onResult($, e, next) {
+export async function storeResult($, e, next) {
   if (e.origin.tool !== 'Bash') return next(e)
   const content = await Promise.all(e.message.content.map(block => shrunk($, e.agentId, block)))
   const isChanged = content.some((block, at) => block !== e.message.content[at])
