@@ -19,7 +19,8 @@ from cachelane.planner.session import Session
 from cachelane.planner.state import Knowledge
 from cachelane.reports import workers
 from cachelane.reports.history import History, Past
-from cachelane.simulate.replay import Client, Measured, Outcome, Profile, WithPlugin, script
+from cachelane.simulate.plugged import WithPlugin
+from cachelane.simulate.replay import Client, Measured, Outcome, Profile, script
 from cachelane.store import client_settings, database, files, paths
 from cachelane.store.memo import Memo
 

@@ -14,6 +14,7 @@ from cachelane.core.prompt import CHARS_PER_TOKEN, FIVE_MINUTES, ONE_HOUR
 from cachelane.core.usage import Usage
 from cachelane.formats import transcript
 from cachelane.planner.choose import Option
+from cachelane.planner.events import Cause
 from cachelane.planner.forecast.context import Context, Terms
 from cachelane.planner.forecast.references import References
 from cachelane.planner.moves import prune
@@ -21,8 +22,9 @@ from cachelane.planner.moves.situation import Request
 from cachelane.planner.session import Session
 from cachelane.planner.state import Knowledge, Plan
 from cachelane.simulate import recorded, sources
+from cachelane.simulate.plugged import WithPlugin
 from cachelane.simulate.proxied import Rebuilder, WithProxy
-from cachelane.simulate.replay import Client, Outcome, Profile, Step, WithPlugin, script
+from cachelane.simulate.replay import Client, Outcome, Profile, Step, script
 from cachelane.store import transcripts
 
 POLICIES = "direct", "one_hour", "best_free_setting", "prune_every_turn", "cachelane", "clairvoyant"
@@ -61,9 +63,9 @@ class Clairvoyant(Client):
         self._pending[agent].append((step, terms, size, prompt.turn))
         return terms.usage(size, context.send(terms, size, step.row.at))
 
-    def compact(self, agent: str, terms: Terms, at: float, pending: int = 0) -> Bill:
+    def compact(self, agent: str, terms: Terms, at: float, cause: Cause, pending: int = 0) -> Bill:
         self._rebuilders[agent].restart()
-        return super().compact(agent, terms, at, pending)
+        return super().compact(agent, terms, at, cause, pending)
 
     def _settle(self, agent: str) -> None:
         (index, prompt), gone, bills = self._indexes.pop(agent), Counter[int](), []
@@ -121,9 +123,7 @@ def run(
         clients: dict[object, Client] = {
             ttls: Client(profile._replace(ttl=ttls[0], sub_agent_ttl=ttls[1])) for ttls in free
         }
-        clients["cachelane"] = (
-            WithPlugin(profile, session) if profile.subscription else WithProxy(profile, session, content)
-        )
+        clients["cachelane"] = WithPlugin(profile, session)
         clients["prune_every_turn"] = WithProxy(profile, Session("", rival, moves=[prune_eagerly]), content)
         clients["clairvoyant"] = Clairvoyant(profile, content)
         for name, client in clients.items():

@@ -17,11 +17,13 @@ from cachelane.core.usage import Billed, Usage
 from cachelane.formats import transcript
 from cachelane.planner import events, tuning
 from cachelane.planner.accounting.observed import Role
+from cachelane.planner.events import Cause
 from cachelane.planner.forecast import references
 from cachelane.planner.forecast.context import Context, Terms
 from cachelane.planner.session import Session
 from cachelane.planner.state import Conversation, Ping, Plan, Traits
-from cachelane.simulate.replay import Profile, Step, WithPlugin
+from cachelane.simulate.plugged import WithPlugin
+from cachelane.simulate.replay import Profile, Step
 
 
 class Rebuilder:
@@ -80,7 +82,9 @@ class Rebuilder:
 
 
 class WithProxy(WithPlugin):
-    """A reply that needs pruned text pays for fetching it back first."""
+    """The proxy does the pruning, and a reply that needs pruned text pays for fetching it back first."""
+
+    can_rewrite_history = False
 
     def __init__(self, profile: Profile, session: Session, content: Mapping[str, transcript.Step]) -> None:
         super().__init__(profile, session)
@@ -103,10 +107,10 @@ class WithProxy(WithPlugin):
     def is_full(self, step: Step, size: int) -> bool:
         return super().is_full(step, size - self._hidden.get(step.row.agent, 0))
 
-    def compact(self, agent: str, terms: Terms, at: float, pending: int = 0) -> Bill:
+    def compact(self, agent: str, terms: Terms, at: float, cause: Cause, pending: int = 0) -> Bill:
         self.contexts[agent].size -= self._hidden.pop(agent, 0)
         self._rebuilders[agent].restart()
-        return super().compact(agent, terms, at, pending)
+        return super().compact(agent, terms, at, cause, pending)
 
     def send(self, step: Step, terms: Terms, context: Context, size: int) -> Usage:
         row, at, model = step.row, step.row.at, step.model

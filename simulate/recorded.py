@@ -41,6 +41,7 @@ class Row(Struct, array_like=True, gc=False):
     calls: tuple[str, ...] = ()
     added: int = 0  # tokens, as estimated from the text
     said: int = 0  # the same for the reply
+    thought: int = 0  # the part of that which is thinking
     cause: str = ""
     cause_usd: float = 0
     # The context's tokens, as far as the transcript shows them:
@@ -109,9 +110,10 @@ def _miss(before: Step, last: Row, step: Step, model: Model, ttl: int) -> causes
         model=model.name if step.model == before.model else before.model,
         cached=cached,
         warm_until=before.at + last.ttl,
-        was_compacted=bool(step.compacted),
+        was_compacted=step.was_summarised,
     )
-    return causes.name(previous, Sending(model, ttl), usage, step.at, _clue(before, last, step, model))
+    clue = turn.PRUNE if step.compacted else _clue(before, last, step, model)
+    return causes.name(previous, Sending(model, ttl), usage, step.at, clue)
 
 
 class _Scan:
@@ -189,10 +191,9 @@ class _Scan:
         thread.tools = {}
         for part in step.reply:
             thought = len(part.signature) // _SIGNATURE_BYTES_PER_TOKEN
-            thread.thinking, row.said = (
-                thread.thinking + thought,
-                row.said + thought + int((len(part.text) + len(part.input)) / per_token),
-            )
+            thread.thinking += thought
+            row.thought += thought
+            row.said += thought + int((len(part.text) + len(part.input)) / per_token)
             if part.type == "tool_use":
                 thread.tools[part.id] = part.name
                 if part.name in _NAMING_TOOLS or part.name.startswith("mcp__"):

@@ -1,4 +1,4 @@
-"""Plays a recorded session as today's Claude Code would send it: alone, or with the plugin and the real planner.
+"""Plays a recorded session as today's Claude Code would send it.
 
 The record gives the times, how much each request added, and what each reply said. Everything else is played anew: what
 is read and written, and when the client compacts.
@@ -6,30 +6,24 @@ is read and written, and when the client compacts.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from cachelane.core.bill import DOLLARS, QUOTA, Bill, output_price
 from cachelane.core.models import COMPACTION_BUFFER, Model, ModelTable
-from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR
-from cachelane.core.usage import NO_USAGE, Billed, Usage
+from cachelane.core.prompt import FIVE_MINUTES
+from cachelane.core.usage import NO_USAGE, Usage
 from cachelane.formats.transcript import BY_CHOICE, UNSAID
-from cachelane.planner import events, tuning
-from cachelane.planner.accounting.observed import Role
-from cachelane.planner.events import Facts
+from cachelane.planner import tuning
+from cachelane.planner.events import Cause
 from cachelane.planner.forecast.context import Context, Terms
-from cachelane.planner.hands.overrides import TTL, WINDOW
-from cachelane.planner.hands.replies import OWN_TOOL_TOKENS
-from cachelane.planner.moves.defer import RARE_TOOLS, SEARCH_TOOL
-from cachelane.planner.session import Session
-from cachelane.planner.state import MAIN, Switches
+from cachelane.planner.state import MAIN
 from cachelane.simulate.recorded import Row
 
 _BY_CHOICE_BELOW = 150_000  # a smaller context was compacted because the user asked, unless the record says otherwise
 _FAMILIES = {"sonnet": "claude-sonnet-5-6", "haiku": "claude-haiku-4-5"}
-_AFTERWARDS = 2 * tuning.HORIZON  # a transcript does not say when its window closed, so it is taken to stay open
+AFTERWARDS = 2 * tuning.HORIZON  # a transcript does not say when its window closed, so it is taken to stay open
 
 
 class Profile(NamedTuple):
@@ -53,6 +47,7 @@ class Step(NamedTuple):
     output: int
     compacts_first: bool
     compacts_at: int
+    recorded_chars_per_token: float
 
 
 def script(rows: Sequence[Row], models: ModelTable, profile: Profile) -> list[Step]:
@@ -80,7 +75,16 @@ def script(rows: Sequence[Row], models: ModelTable, profile: Profile) -> list[St
         is_wide = not profile.model and largest[row.model] > model.context  # it was run with the 1M context
         compacts_at = models[f"{name}[1m]"].compacts_at if is_wide else model.compacts_at
         form = usage.like() if usage.fast or usage.us_only else NO_USAGE
-        step = Step(row, model, form, int(growth * scale), int(output * scale), bool(before and by_choice), compacts_at)
+        step = Step(
+            row=row,
+            model=model,
+            form=form,
+            growth=int(growth * scale),
+            output=int(output * scale),
+            compacts_first=bool(before and by_choice),
+            compacts_at=compacts_at,
+            recorded_chars_per_token=models[row.model].chars_per_token,
+        )
         steps.append(step)
         last[row.agent] = step
     return steps
@@ -95,6 +99,7 @@ class Outcome:
     head_quota: float = 0
     pings: int = 0
     compactions: int = 0
+    prunes: int = 0
     refetches: float = 0
 
 
@@ -111,7 +116,7 @@ class Client:
             self.rest_until(step.row.at)
             self.request(step)
         if steps:
-            self.rest_until(steps[-1].row.at + _AFTERWARDS)
+            self.rest_until(steps[-1].row.at + AFTERWARDS)
         return self.outcome
 
     def pay(self, model: Model, usage: Usage, at: float, times: float = 1) -> None:
@@ -126,15 +131,14 @@ class Client:
 
     def rest_until(self, until: float) -> None:
         if self.main and (at := self.contexts[MAIN].idle_compaction_at(self.main)) < until:
-            self.compact(MAIN, self.main, at)
+            self.compact(MAIN, self.main, at, Cause.IDLE)
 
-    def compact(self, agent: str, terms: Terms, at: float, pending: int = 0) -> Bill:
+    def compact(self, agent: str, terms: Terms, at: float, cause: Cause, pending: int = 0) -> Bill:
+        """`pending` tokens have come since the last request."""
         bill = self.contexts[agent].compact(terms, at, pending)
         self.pay_bill(bill, at)
-        self.outcome.compactions, self.outcome.refetches = (
-            self.outcome.compactions + 1,
-            self.outcome.refetches + tuning.REREADS,
-        )
+        self.outcome.compactions += 1
+        self.outcome.refetches += tuning.REREADS
         return bill
 
     def ttl(self, agent: str) -> int:
@@ -150,7 +154,7 @@ class Client:
         context = self.contexts.get(row.agent) or self.contexts.setdefault(row.agent, Context())
         terms = Terms(step.model, step.form, self.ttl(row.agent))
         if context.size and (step.compacts_first or self.is_full(step, context.size + growth)):
-            self.compact(row.agent, terms, row.at, max(0, growth))
+            self.compact(row.agent, terms, row.at, Cause.USER if step.compacts_first else Cause.FULL, max(0, growth))
             growth = 0
         self.send(step, terms, context, max(context.opening, context.size + growth))
         context.resting = not row.calls
@@ -172,111 +176,4 @@ class Measured(Client):
             token, at = terms.usage(1, bool(usage.cache_read)), step.row.at
             self.outcome.head_usd += DOLLARS.price(step.model, token, at)
             self.outcome.head_quota += QUOTA.price(step.model, token, at)
-        return usage
-
-
-class WithPlugin(Client):
-    """Reports to a session as the mod does, and obeys it."""
-
-    def __init__(self, profile: Profile, session: Session, fixed: tuple[str, ...] = ()) -> None:
-        super().__init__(profile)
-        self.session, self._fixed, self._wake_at = session, fixed, math.inf
-        self._chosen: dict[str, str | int | None] = {}
-        self._deferred: list[str] = []
-        self._terms: dict[str, Terms] = {}  # of each thread's last request
-        self._output = 0  # of the main thread's last reply
-
-    def tell(self, event: events.Event) -> list[events.Order]:
-        orders = self.session.handle(event)
-        for order in orders:
-            if isinstance(order, events.WakeAt):
-                self._wake_at = max(order.at or math.inf, event.at + 1)
-            elif isinstance(order, events.Configure):
-                self._chosen[order.setting] = order.value
-            elif isinstance(order, events.Defer):
-                self._deferred = order.tools[:]
-        return orders
-
-    def report(
-        self, role: Role, agent: str, model: Model, usage: Usage, at: float, calls: tuple[str, ...] = ()
-    ) -> None:
-        self.tell(events.Replied(at, Facts(), role, agent, model.name, Billed(usage, usage.prompt), calls))
-
-    def play(self, steps: Sequence[Step]) -> Outcome:
-        if steps:
-            facts = Facts(
-                login=events.SUBSCRIPTION if self.profile.subscription else events.KEY,
-                ttl=self.profile.ttl,
-                compacts_at=max(0, self.profile.window - COMPACTION_BUFFER),
-                switches=Switches(chose_ttl=TTL in self._fixed, chose_window=WINDOW in self._fixed),
-                model=steps[0].model.name,
-            )
-            self.tell(events.Started(steps[0].row.at, facts, RARE_TOOLS | {SEARCH_TOOL: 0}))
-            super().play(steps)
-            self.tell(events.Ended(steps[-1].row.at + _AFTERWARDS))
-        return self.outcome
-
-    def ttl(self, agent: str) -> int:
-        return ONE_HOUR if not agent and self._chosen.get(TTL) else super().ttl(agent)
-
-    def is_full(self, step: Step, size: int) -> bool:
-        window = self.session.state.client.chosen_window
-        return super().is_full(step, size) or (bool(window) and size > window - COMPACTION_BUFFER)
-
-    def next_alarm(self) -> float:
-        return self._wake_at
-
-    def rest_until(self, until: float) -> None:
-        while self.main and (at := self.next_alarm()) < until:
-            super().rest_until(at)
-            if at == self.next_alarm():
-                self.alarm(self.main, at)
-        super().rest_until(until)
-
-    def alarm(self, terms: Terms, at: float) -> None:
-        self._wake_at = math.inf
-        for order in self.tell(events.Woke(at, Facts())):
-            if isinstance(order, events.Compact):
-                self.compact(MAIN, terms, at, self._output)
-            elif isinstance(order, events.KeepWarm):
-                self._ping(order.agent, at)
-
-    def _ping(self, agent: str, at: float) -> None:
-        context = self.contexts[agent]
-        terms = self._terms[agent]
-        usage = terms.usage(context.size, context.readable(terms, at), output=1)
-        self.pay(terms.model, usage, at)
-        self.pinged(agent, at + terms.ttl)
-        self.report(Role.PING, agent, terms.model, usage, at)
-
-    def pinged(self, agent: str, until: float) -> None:
-        self.contexts[agent].expires = max(self.contexts[agent].expires, until)
-        self.outcome.pings += 1
-
-    def compact(self, agent: str, terms: Terms, at: float, pending: int = 0) -> Bill:
-        bill = super().compact(agent, terms, at, pending)
-        self.report(Role.COMPACTION, agent, terms.model, bill.charges[0].usage, at)
-        return bill
-
-    def request(self, step: Step) -> None:
-        row, growth = step.row, step.growth
-        if not row.agent:
-            deferred = self.session.state.client.deferred
-            if row.prompted:
-                self.tell(events.Prompted(row.at, Facts()))
-            if MAIN not in self.contexts:
-                growth = max(growth // 2, growth - sum(deferred.values()) + OWN_TOOL_TOKENS)
-            for tool in set(self._deferred).intersection(row.calls) if self.main else ():
-                self._deferred.remove(tool)  # a search comes first, and loads it
-                size, growth = self.contexts[MAIN].size, growth + deferred[tool]
-                self.pay_bill(
-                    Terms(step.model, step.form, self.ttl(MAIN)).request(size, size, tuning.REREAD_OUTPUT), row.at
-                )
-            self._output = step.output
-        super().request(step._replace(growth=growth) if growth != step.growth else step)
-
-    def send(self, step: Step, terms: Terms, context: Context, size: int) -> Usage:
-        usage, row = super().send(step, terms, context, size), step.row
-        self._terms[row.agent] = terms
-        self.report(Role.TURN, row.agent, step.model, usage, row.at, row.calls)
         return usage
