@@ -11,6 +11,7 @@ BENCHMARKS = {
     "streams": proxy.streams,
     "memory": proxy.memory,
     "hooks": commands.hooks,
+    "prune": commands.prune,
     "queries": commands.queries,
     "audit": commands.audit,
     "limits": commands.limits,

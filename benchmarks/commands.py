@@ -15,12 +15,13 @@ from cachelane.core.models import DEFAULT_MODEL
 from cachelane.core.turn import Turn
 from cachelane.core.usage import Usage
 from cachelane.formats import export
+from cachelane.simulate.chat import Chat
 from cachelane.store import config as configs
 from cachelane.store import database, ledger, meter, paths
 from cachelane.store.link import Daemon
 from cachelane.store.models import load_models
 from tests.helpers import CACHELANE, cli, free_port, set_config, write
-from tests.test_shrinking import NOISY
+from tests.test_history_pruning import Rows
 from tests.transcripts import Transcript
 
 PEAK = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], stdout=s.DEVNULL)"
@@ -60,13 +61,7 @@ def hooks():
     transcript.write_bytes(
         b"".join(session.replace(b"SESSION", b"%d" % n) for n in range(100_000_000 // len(session) + 1))
     )
-    payload = {
-        "session_id": "s",
-        "transcript_path": str(transcript),
-        "tool_name": "Bash",
-        "tool_input": {"command": "make"},
-    }
-    payload["tool_response"] = {"stdout": NOISY * 10}
+    payload = {"session_id": "s", "transcript_path": str(transcript)}
     cli("hook", "session-start", stdin=payload)
     try:
         events = "session-start", "pre-turn", "post-turn", "session-end"
@@ -75,6 +70,36 @@ def hooks():
             told = {"event": event, "session_id": "s", "cwd": os.getcwd(), "login": "key", "model": DEFAULT_MODEL}
             figures[f"event {event}"] = times_python(["hook", "event"], told | {"usage": {"input_tokens": 50_000}})
         return figures | {"statusline": times_python(["statusline"], payload), "target": 4}
+    finally:
+        Daemon(configs.load()).ask("stop")
+
+
+def prune():
+    """The two events that stand between a prompt and its request, for a history of 350,000 tokens of real code."""
+    set_config({"proxy.port": free_port()})
+    code = "".join(path.read_text(encoding="utf-8") for path in sorted(Path(os.__file__).parent.glob("[a-z]*.py"))[:60])
+    history = Rows()
+    for number in range(250):
+        history.say("assistant")
+        history.use("Read", code[number * 3400 : (number + 1) * 3400], file_path=f"/p/{number % 90}.py")
+        if number % 10 == 9:
+            history.say("assistant", Chat(seed=number).text(20))
+            history.say("user", "Go on.")
+    facts = {"login": "key", "model": DEFAULT_MODEL, "size": 350_000, "cold": True}
+    rows = {"cause": "prune", "messages": history.rows, "beside": history.beside}
+    cli("hook", "event", stdin={"event": "start", "session_id": "first"} | facts)
+    try:
+        assert "messages" in cli("hook", "event", stdin={"event": "history", "session_id": "first"} | facts | rows)
+        bare = []
+        ours = []
+        for number in range(15):
+            known = facts | {"session_id": f"s{number}"}
+            events = [
+                json.dumps(known | fields).encode() for fields in ({"event": "prompt"}, {"event": "history"} | rows)
+            ]
+            bare.append(seconds([sys.executable, "-c", "pass"]))
+            ours.append(sum(seconds([*CACHELANE, "hook", "event"], event) for event in events))
+        return {"ms": round(1000 * median(ours)), "times_python": round(median(ours) / median(bare), 1), "target": 10}
     finally:
         Daemon(configs.load()).ask("stop")
 

@@ -15,15 +15,18 @@ import time
 import uuid
 from pathlib import Path
 
+import pyte
 import pytest
 
+from cachelane.formats.rewrite import dump
 from cachelane.store import files, mod_report
-from tests.helpers import DONE, ROOT, wait_until, write_settings
+from tests.helpers import DONE, ROOT, Handler, read, wait_until, write_settings
 
 KEY = "sk-ant-made-up-00000000000000000000"
 SUMMARY = b"CRITICAL: Respond with TEXT ONLY"
 INSIDE, PREFIX = "CACHELANE_TEST_ISOLATED", Path(os.environ.get("CACHELANE_TEST_CLIENT") or ROOT / ".client")
 OLDEST = mod_report.OLDEST_CLIENT
+ROWS = 200
 STARTING_ENV = dict(os.environ)
 
 
@@ -91,8 +94,32 @@ def thinking():
     return {"type": "thinking", "thinking": "", "signature": uuid.uuid4().hex}
 
 
-def on_a_plan(claude, home):
-    del claude.env["ANTHROPIC_API_KEY"]
+VERTEX = {
+    "CLAUDE_CODE_USE_VERTEX": "1",
+    "CLAUDE_CODE_SKIP_VERTEX_AUTH": "1",
+    "CLOUD_ML_REGION": "global",
+    "ANTHROPIC_VERTEX_PROJECT_ID": "p",
+    "METADATA_SERVER_DETECTION": "none",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
+
+
+def as_vertex(handler):
+    if ":streamRawPredict" in handler.path:
+        model = handler.path.rpartition("/")[2].partition(":")[0]
+        handler.path, handler.raw = "/v1/messages", dump(json.loads(handler.raw) | {"model": model})
+    Handler.as_the_api(handler)
+
+
+def log_in(claude, home, kind):
+    """A "subscription", "vertex", or else the key that the client has already."""
+    if kind in ("subscription", "vertex"):
+        del claude.env["ANTHROPIC_API_KEY"]
+    if kind == "vertex":
+        claude.mock.default = as_vertex
+        write_settings(read(claude.settings) | {"env": VERTEX | {"ANTHROPIC_VERTEX_BASE_URL": claude.mock.url + "/v1"}})
+    if kind != "subscription":
+        return
     login = {
         "accessToken": "sk-ant-oat01-made-up",
         "expiresAt": 4e12,
@@ -186,7 +213,7 @@ class Screen:
         import termios
 
         self._keys, terminal = os.openpty()
-        fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 50, 250, 0, 0))
+        fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", ROWS, 250, 0, 0))
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
         self._process = subprocess.Popen(
             [binary(version), *arguments], env=env | {"TERM": "xterm"}, start_new_session=True, **streams
@@ -203,6 +230,14 @@ class Screen:
     def shows(self, text):
         """Spaces are left out, since the client draws them by moving the cursor."""
         return text.replace(" ", "").encode() in re.sub(rb"\x1b\[[\d;?<>=]*[a-zA-Z]|\s", b"", self._shown)
+
+    def lines(self):
+        """What a user would see now, scrollback included."""
+        time.sleep(1)
+        screen = pyte.HistoryScreen(250, ROWS, history=1000)
+        pyte.ByteStream(screen).feed(re.sub(rb"\x1b\[[<>=][\d;]*[a-zA-Z]", b"", self._shown))
+        scrolled = ["".join(line[column].data for column in range(250)) for line in screen.history.top]
+        return "\n".join(line.rstrip() for line in (*scrolled, *screen.display) if line.strip())
 
     def wait_for(self, condition):
         try:

@@ -1,7 +1,8 @@
 """Stands between the mod and the real hook, and makes each wait short by moving the session's clock past it.
 
 Usage: hasty_hook.py FOLDER ARGUMENTS... The mod is woken every second, and the planner hears of that only while FOLDER
-holds a file named `hurry`. A file named `away` holds seconds that pass before the next event.
+holds a file named `hurry`. A file named `away` holds seconds that pass before the next event, and one named `fail` the
+event that gets no answer. With one named `cold only`, no prune is ordered in mid-turn.
 """
 
 import json
@@ -15,6 +16,8 @@ command = [sys.executable, "-m", "cachelane.cli", *sys.argv[2:]]
 if "event" not in command:
     sys.exit(subprocess.call(command))
 event = json.load(sys.stdin)
+if (folder / "fail").exists() and (folder / "fail").read_text() == event["event"]:
+    sys.exit(1)
 kept = folder / "clock.json"
 ahead, due = json.loads(kept.read_text()) if kept.exists() else (0, None)
 if event["event"] == "wake" and not (folder / "hurry").exists():
@@ -28,6 +31,8 @@ if (folder / "away").exists():
     (folder / "away").unlink()
 event |= {name: event[name] + ahead for name in ("at", "began_at") if name in event}
 answer = json.loads(subprocess.check_output(command, input=json.dumps(event).encode()))
+if event["event"] == "reply" and (folder / "cold only").exists():
+    answer.pop("prune", None)
 if answer.get("wake_at"):
     due = answer["wake_at"]
     answer["wake_at"] = time.time() + 0.3

@@ -14,7 +14,7 @@ class LongDay:
 
     EARLIER_USD = 8
 
-    def __init__(self, claude, mock, home, extra=235_000):
+    def __init__(self, claude, mock, home, extra=235_000, prunes_warm=True):
         self.claude = claude
         self.mock = mock
         self.home = home
@@ -28,6 +28,8 @@ class LongDay:
 
         mock.api.bill = larger
         set_config({"compaction.when_large": False})
+        if not prunes_warm:
+            (home / "cold only").touch()
         cli("install")
         command = json.dumps([sys.executable, str(ROOT / "tests" / "hasty_hook.py"), str(home)])
         script = f"export const COMMAND = {command}\nexport const EVENT = ['hook', 'event']\n"

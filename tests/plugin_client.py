@@ -1,5 +1,7 @@
 """Stands in for Claude Code and the mod, with a cache and a bill of its own."""
 
+import json
+
 from cachelane.core.bill import DOLLARS
 from cachelane.core.usage import read_usage
 
@@ -11,7 +13,9 @@ TTL_VARIABLE = "CLAUDE_CODE_PROMPT_CACHE_TTL"
 class Client:
     """`facts` go with every event. `failure` is how the next order ends, if not well."""
 
-    def __init__(self, rig, session="s", login="key", tools=TOOLS, **facts):
+    def __init__(self, rig, session="s", login="key", tools=TOOLS, is_prunable=False, **facts):
+        self.is_prunable = is_prunable
+        self._serial = 0
         self.rig = rig
         self.session = session
         self.facts = {"login": login, "model": MODEL, "window": 400_000} | facts
@@ -22,7 +26,10 @@ class Client:
         self.cold_orders = []
         self.failure = None
         self.paid = 0
+        self.prunes = 0
+        self._owes_history = False
         self._cache = {}  # by model: the tokens, and until when
+        self.rows = []
         self.tell("start", tools=tools)
 
     @property
@@ -40,6 +47,9 @@ class Client:
         known = {"size": self.size, "held": list(self.env), "setup": self.facts["model"]} | self.facts
         said = self.rig.event(event, self.session, **known | fields)
         self.answer |= said
+        if said.get("look"):
+            return said | self.tell("history", cause="look", messages=self.rows)
+        self._owes_history = self._owes_history or "prune" in said
         self.env = {name: value for name, value in (self.env | said.get("env", {})).items() if value}
         return said
 
@@ -53,11 +63,44 @@ class Client:
         self.paid += DOLLARS.price(self.rig.service.knowledge.models[model], read_usage(usage), self.now)
         return usage
 
+    def _add_row(self, role, text="", **tool_parts):
+        self._serial += 1
+        self.rows.append({"role": role, "text": text, "toolUses": [], "handle": str(self._serial)} | tool_parts)
+
+    def _grow(self, tokens):
+        """By a tool's output if the history is prunable, and otherwise by the model's own words."""
+        filler = "word " * (tokens // 2)
+        if self.is_prunable:
+            call = f"toolu_{self._serial:08}"
+            self._add_row("assistant", toolUses=[{"tool_use_id": call, "tool": "Bash", "input": {"command": "make"}}])
+            self._add_row("user", toolResults=[{"tool_use_id": call, "text": filler}])
+        else:
+            self._add_row("assistant", filler)
+        self.size += tokens
+
+    def hand_over(self, cause):
+        """Returns the answer, and takes any new history in it."""
+        said = self.tell("history", cause=cause, messages=self.rows)
+        if "messages" in said:
+            known = {row["handle"]: row for row in self.rows}
+            before = len(json.dumps(self.rows))
+            self.rows = [known.get(row.get("handle")) or row | {"handle": str(row)} for row in said["messages"]]
+            self.size = max(20_000, self.size - (before - len(json.dumps(self.rows))) * 2 // 5)
+            self._cache = {}
+            self.prunes += 1
+        return said
+
     def reply(self, grow=0, calls=()):
-        self.size += grow
+        self._grow(grow)
+        if self._owes_history:
+            self._owes_history = False
+            self.size -= grow  # the client knows only the size of its last request
+            self.hand_over("prune")
+            self.size += grow
         return self.tell("reply", role="main", usage=self._bill(300, self.ttl), calls=list(calls))
 
     def work(self, size, turns=100, last_calls=()):
+        self._add_row("user", "Please go on.")
         self.tell("prompt")
         opening = 0 if self.size else 20_000
         step = (size - self.size - opening) // turns
@@ -69,7 +112,10 @@ class Client:
         return self
 
     def summarise(self, cause):
-        if self.tell("history", cause=cause).get("cancel") or self.failure == "skipped":
+        said = self.hand_over(cause)
+        if "messages" in said:
+            return said
+        if said.get("cancel") or self.failure == "skipped":
             return self.tell("reply", role="compaction", outcome="skipped")
         before = self.paid
         usage = self._bill(8000, "5m")
@@ -80,6 +126,7 @@ class Client:
             return self.tell("reply", role="compaction", outcome="failed", client_usd=self.paid - before)
         self._cache = {}
         self.size = 40_000
+        self.rows = self.rows[:1]
         return self.tell("reply", role="compaction", usage=usage, size=0, client_usd=self.paid - before)
 
     def _ping(self, output):
@@ -89,6 +136,11 @@ class Client:
         if not usage["cache_read_input_tokens"]:
             self.cold_orders.append("ping")
         return self.tell("reply", role="ping", usage=usage)
+
+    def first_order(self):
+        self.rig.sleep(265)
+        said = self.tell("wake")
+        return self.tell("wake") if said.get("look") else said
 
     def pause(self, seconds=None, ping_output=1, **surroundings):
         """Obeys for so long, or until the planner lets go. Returns what was ordered meanwhile."""

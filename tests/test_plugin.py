@@ -20,6 +20,7 @@ AGAINST_ANY_SUMMARY = [
     {"auto_compaction": False},
     {"recall": False},
     {"guarded": True},
+    {"version": "2.1.322"},
 ]
 
 
@@ -38,7 +39,7 @@ def test_a_long_pause_ends_in_a_summary_with_its_notice(rig):
 @pytest.mark.parametrize(
     ("size", "calls", "surroundings"),
     [
-        (95_000, (), {}),
+        (195_000, (), {}),
         (LARGE, ["Bash"], {}),
         (LARGE, ["AskUserQuestion"], {}),
         (LARGE, (), {"draft": True}),
@@ -59,7 +60,9 @@ def test_a_switch_that_is_set_during_the_pause_holds(rig, switch):
     assert set(client.pause()) == {"ping"}
 
 
-@pytest.mark.parametrize("command", ["disable", "config set compaction.at_pauses false"])
+@pytest.mark.parametrize(
+    "command", ["disable", "config set pruner.enabled false", "config set compaction.at_pauses false"]
+)
 def test_our_own_switches_hold(rig, command):
     client = Client(rig).work(LARGE)
     cli(*command.split())
@@ -78,7 +81,9 @@ def test_disable_stops_all_that_changes_the_context_and_enable_keeps_the_users_c
 @pytest.mark.parametrize("switch", [{}, *AGAINST_ANY_SUMMARY])
 def test_the_window_is_narrowed_unless_a_switch_is_against_it(rig, switch):
     set_config({"compaction.when_large": True})
-    client = Client(rig, **switch).work(330_000)
+    client = Client(rig, **switch).work(150_000)
+    client.pause(300)  # in which its rows are seen
+    client.work(360_000)
     assert (WINDOW_VARIABLE in client.env) is (not switch)
     client.facts["settings"] = {"autoCompactWindow": 800_000}
     client.tell("prompt")
@@ -147,16 +152,14 @@ def test_after_a_skipped_summary_the_users_own_is_not_ours(rig):
 @pytest.mark.parametrize("summary", ["", "It ran out of context.\nSummary:\n\nIf you need specific details, read"])
 def test_an_empty_summary_is_thrown_away(rig, summary):
     client = Client(rig).work(LARGE)
-    rig.sleep(265)
-    assert client.tell("wake")["do"] == "compact"
+    assert client.first_order()["do"] == "compact"
     said = client.tell("reply", role="compaction", usage={"cache_read_input_tokens": LARGE}, summary=summary)
     assert said["cancel"] and "notice" not in said and stood_down() == {"compaction"}
 
 
 def test_a_summary_is_called_off_if_the_user_comes_back_before_it_starts(rig):
     client = Client(rig).work(LARGE)
-    rig.sleep(265)
-    assert client.tell("wake")["do"] == "compact"
+    assert client.first_order()["do"] == "compact"
     client.tell("prompt")
     assert client.tell("history", cause="plugin")["cancel"]
 
@@ -168,8 +171,7 @@ def test_a_ping_that_buys_output_stands_down(rig):
 @pytest.mark.parametrize(("version", "max_tokens"), [("2.1.358", 1), ("2.1.340", 1), ("2.1.322", None)])
 def test_a_ping_asks_for_one_token_where_the_client_can(rig, version, max_tokens):
     client = Client(rig, version=version).work(90_000)
-    rig.sleep(265)
-    assert client.tell("wake").items() >= {"do": "ping", "max_tokens": max_tokens}.items()
+    assert client.first_order().items() >= {"do": "ping", "max_tokens": max_tokens}.items()
 
 
 @pytest.mark.parametrize(("running", "pinged"), [(["a1"], ["", "a1"]), ([], [""])])
@@ -179,15 +181,14 @@ def test_a_waiting_sub_agent_is_pinged_after_the_main_thread(rig, running, pinge
         usage = {"cache_read_input_tokens": read, "cache_creation_input_tokens": 60_000}
         client.tell("reply", role="subagent", agent="a1", usage=usage, calls=["Bash"])
     rig.sleep(265)
-    answers = [client.tell("wake", agents=running) for _ in range(3)]
+    answers = [client.tell("wake", agents=running) for _ in range(4)]
     assert [answer["agent"] for answer in answers if "do" in answer] == pinged
 
 
 @pytest.mark.parametrize(("output", "goes_on"), [(0, False), (9, True)])
 def test_a_ping_without_counts_is_never_ordered_again_at_once(rig, output, goes_on):
     client = Client(rig).work(90_000)
-    rig.sleep(265)
-    assert client.tell("wake")["do"] == "ping"
+    assert client.first_order()["do"] == "ping"
     assert client.tell("reply", role="subagent", usage={"input_tokens": 9})["wake_at"] is None
     wake_at = client.tell("reply", role="ping", usage={"output_tokens": output})["wake_at"]
     assert wake_at == (pytest.approx(client.now + 265, abs=5) if goes_on else None)
@@ -254,7 +255,7 @@ def test_the_hook_carries_an_event_to_the_daemon_and_knows_a_plans_token(token, 
 @pytest.mark.parametrize("seed", range(8))
 def test_any_mix_of_what_users_do_is_never_cold_never_overruled_and_billed_in_full(rig, seed):
     chance = random.Random(seed)
-    client = Client(rig)
+    client = Client(rig, is_prunable=seed % 2)
     ordered = []
     for _ in range(40):
         client.work(min(360_000, client.size + chance.choice([21_000, 60_000, 200_000])), turns=chance.choice([2, 12]))
@@ -277,5 +278,6 @@ def test_any_mix_of_what_users_do_is_never_cold_never_overruled_and_billed_in_fu
         assert not switch or "compact" not in client.done
         client.facts = before
         client.failure = None
+    assert client.prunes if client.is_prunable else "compact" in ordered
     assert "ping" in ordered and not client.cold_orders
     assert totals()["paid_usd"] == pytest.approx(client.paid, abs=1e-3)

@@ -288,6 +288,7 @@ def test_another_way_of_counting_is_learned(rig, mock):
     mock.api = CountsEveryUse(mock.clock.now)
     chat = rig.chat(8)
     frontier = pruned(rig.come_back(chat))
+    set_config({"pruner.k": 1000})  # so that nothing is pruned afresh
     for _ in range(3):
         chat.answer(chat.call("Agent"), "report")
         sent = rig.send(chat)

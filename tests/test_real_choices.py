@@ -12,7 +12,7 @@ import pytest
 from cachelane.installer import plugin
 from cachelane.simulate import api
 from cachelane.store import paths
-from tests.claude_code import OLDEST, SUMMARY, Screen, binary, isolated, on_a_plan, tool, under_managed_settings
+from tests.claude_code import OLDEST, SUMMARY, Screen, binary, isolated, log_in, tool, under_managed_settings
 from tests.helpers import DONE, ROOT, cli, cli_json, edit, results, set_config, stood_down, wait_until
 from tests.long_day import LongDay
 
@@ -47,7 +47,7 @@ def test_what_the_users_hook_has_redacted_is_never_sent(claude, mock):
 
 @isolated
 def test_a_subscription_beside_an_unused_key_is_taken_for_what_it_is(claude, mock, home):
-    on_a_plan(claude, home)
+    log_in(claude, home, "subscription")
     edit(home / ".claude.json", lambda data: data.update(primaryApiKey="sk-ant-api03-old"))
     cli("install")
     claude.run("Hello")
@@ -146,19 +146,19 @@ def test_what_can_work_does_and_status_names_the_rest(claude, mock, home, tmp_pa
     assert cli_json("stats")["plugin_requests"] == 1
     if client == "the oldest":
         assert f"Claude Code {OLDEST}" in cli("status") and "claude update" in cli("doctor")
+        assert "it needs Claude Code" in cli_json("status")["off"]["pruning"]
     else:
         assert "managed settings" in cli_json("status")["off"]["compaction at pauses"]
         assert "Ask an administrator" in cli("doctor")
 
 
 @isolated
-def test_the_oldest_client_pings_and_summarises(claude, mock, home):
+def test_the_oldest_client_pings_and_leaves_the_history_alone(claude, mock, home):
     day = LongDay(claude, mock, home)
     with Screen(claude.env, version=OLDEST) as screen:
         day.work(screen)
-        day.hesitate(screen)
         day.leave(screen)
-    assert day.orders[0] == "ping" and len(day.summaries) == 1 and not stood_down()
+    assert set(day.orders) == {"ping"} and not day.summaries and not stood_down()
 
 
 @isolated

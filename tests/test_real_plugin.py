@@ -11,51 +11,28 @@ from pathlib import Path
 import pytest
 
 from cachelane.core import EXPAND_TOOL, EXPAND_TOOLS
-from cachelane.formats.rewrite import dump
 from cachelane.installer import plugin
 from cachelane.store import config as configs
 from cachelane.store import paths
 from cachelane.store.link import Daemon
-from tests.claude_code import SUMMARY, Screen, binary, isolated, tool, under_managed_settings
+from tests.claude_code import SUMMARY, Screen, binary, isolated, log_in, tool, under_managed_settings
 from tests.helpers import (
     DONE,
     ROOT,
-    Handler,
     Mock,
     cli,
     cli_json,
     edit,
-    read,
     results,
     wait_until,
-    write_settings,
 )
 from tests.long_day import LongDay
-
-VERTEX = {
-    "CLAUDE_CODE_USE_VERTEX": "1",
-    "CLAUDE_CODE_SKIP_VERTEX_AUTH": "1",
-    "CLOUD_ML_REGION": "global",
-    "ANTHROPIC_VERTEX_PROJECT_ID": "p",
-    "METADATA_SERVER_DETECTION": "none",
-    "AWS_EC2_METADATA_DISABLED": "true",
-}
-
-
-def as_vertex(handler):
-    if ":streamRawPredict" in handler.path:
-        model = handler.path.rpartition("/")[2].partition(":")[0]
-        handler.path, handler.raw = "/v1/messages", dump(json.loads(handler.raw) | {"model": model})
-    Handler.as_the_api(handler)
 
 
 @pytest.mark.parametrize("provider", ["anthropic", "vertex"])
 @isolated
 def test_a_pause_brings_a_ping_then_a_compaction_and_nothing_is_lost(claude, mock, home, provider):
-    if provider == "vertex":
-        mock.default = as_vertex
-        del claude.env["ANTHROPIC_API_KEY"]
-        write_settings(read(claude.settings) | {"env": VERTEX | {"ANTHROPIC_VERTEX_BASE_URL": mock.url + "/v1"}})
+    log_in(claude, home, provider)
     day = LongDay(claude, mock, home)
     with Screen(claude.env) as screen:
         day.work(screen)

@@ -148,7 +148,7 @@ def test_a_base_url_in_another_scope_is_named(home, monkeypatch):
     cli("install", "--proxy")
     own = write_settings({"env": {URL: GATEWAY}}, home / "project" / ".claude" / "settings.json")
     edit(paths.claude("settings.json"), lambda data: data.pop("enabledPlugins"))
-    assert str(own) in cli("doctor", status=1) and "pruning (it needs the proxy)" in cli("enable")
+    assert str(own) in cli("doctor", status=1) and "pruning, shrinking (it needs the plugin)" in cli("enable")
     managed = write_settings({"env": {URL: GATEWAY} | KEY}, home / "managed" / "managed-settings.json")
     monkeypatch.setattr(client_settings, "managed_folder", lambda: str(managed.parent))
     assert str(managed) in Standing(configs.load(), os.getcwd()).no_proxy
