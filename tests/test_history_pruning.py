@@ -254,7 +254,8 @@ def test_the_command_acts_on_this_session_alone(rig, word, pings, prunes):
     assert ("shows what runs here" in client.tell("command", word=word)["text"]) is (word == "of")
     rig.restart()
     for session, expected in (client, (pings, prunes)), (other, (True, True)):
-        was_pinged = "ping" in session.work(21_000, turns=100).work(70_000, turns=10).pause(30_000)
+        was_pinged = "ping" in session.work(21_000, turns=100).pause(300)
+        session.work(70_000, turns=10).pause(30_000)
         assert (was_pinged, session.work(session.size + 100, turns=1).prunes > 0) == expected
 
 
