@@ -18,7 +18,8 @@ class HistoryRow:
 
     handle: str
     block: Block
-    attached: tuple[str, ...] = ()  # reminders beside a result: rules, a skill's body, a prompt typed meanwhile
+    attached: tuple[str, ...] = ()  # rules, a skill's body, a prompt typed meanwhile, a Stop hook's instruction
+    brings: int = 0  # tokens of the files, images and listings that came with a prompt
     is_opaque: bool = False  # it holds more than the plugin can tell apart, so it is never taken away
 
 

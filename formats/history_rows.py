@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from cachelane.core.prompt import IMAGE_TOKENS, Block, read_block
+from cachelane.core.prompt import CHARS_PER_TOKEN, IMAGE_TOKENS, Block, read_block
 from cachelane.core.rows import HistoryRow
 from cachelane.core.usage import as_object, as_objects, count
 
@@ -36,11 +36,15 @@ def _row(raw: dict[str, Any], beside: dict[str, Any]) -> HistoryRow:
         raise TypeError("not a row")
     parts = len(raw.get("toolUses") or ()) + len(raw.get("toolResults") or ()) + bool(raw.get("text"))
     row = HistoryRow(raw["handle"], block, is_opaque=parts > 1)
-    if block.kind == "tool_result":
-        found = as_object(beside.get(block.ref))
-        row.attached = tuple(part for text in found.get("texts", ()) for part in _REMINDER_OR_REST.findall(text))
+    is_result = block.kind == "tool_result"
+    found = as_object(beside.get(block.ref if is_result else row.handle))
+    row.attached = tuple(part for text in found.get("texts", ()) for part in _REMINDER_OR_REST.findall(text))
+    media_tokens = IMAGE_TOKENS * count(found.get("media"))
+    if is_result:
         row.is_opaque = row.is_opaque or found.get("differs") is True
-        block.tokens += IMAGE_TOKENS * count(found.get("media"))
+        block.tokens += media_tokens
+    else:
+        row.brings = media_tokens + count(found.get("characters")) // CHARS_PER_TOKEN
     return row
 
 

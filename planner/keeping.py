@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from cachelane.core.prompt import CHARS_PER_TOKEN
 from cachelane.core.rows import HistoryRow
 from cachelane.planner import tuning
 
@@ -42,6 +43,8 @@ class Said(NamedTuple):
     text: str
     tokens: int
     is_aside: bool = False
+    brings: int = 0  # tokens of what is attached to its row
+    is_bare: bool = False  # it is kept without that
 
 
 def prompts_in(rows: list[HistoryRow], tokens_per_character: float) -> list[Said]:
@@ -50,7 +53,9 @@ def prompts_in(rows: list[HistoryRow], tokens_per_character: float) -> list[Said
         block = row.block
         if block.role == "user" and block.kind == "text" and not _OF_A_SUMMARY.match(block.text):
             tokens = int(len(block.text) * tokens_per_character)
-            prompts.append(Said(row.handle, block.text, tokens, is_aside=bool(_ASIDE.match(block.text))))
+            brings = int(row.brings * CHARS_PER_TOKEN * tokens_per_character)
+            is_aside = bool(_ASIDE.match(block.text))
+            prompts.append(Said(row.handle, block.text, tokens, is_aside=is_aside, brings=brings))
         for typed in filter(None, map(_TYPED_IN_MID_TURN.match, row.attached)):
             prompts.append(Said("", typed[1], int(len(typed[1]) * tokens_per_character)))
     return prompts
@@ -66,7 +71,15 @@ def within_budget(prompts: list[Said]) -> list[Said]:
         if prompts[number].tokens <= room:
             room -= prompts[number].tokens
             chosen.add(number)
-    return [prompt for number, prompt in enumerate(prompts) if number in chosen]
+    kept = []
+    for number in sorted(chosen, reverse=True):  # what room is left goes to the newest files and images
+        prompt = prompts[number]
+        if prompt.brings <= room:
+            room -= prompt.brings
+            kept.append(prompt)
+        elif prompt.text:
+            kept.append(prompt._replace(is_bare=True))
+    return kept[::-1]
 
 
 def all_fit(prompts: list[Said]) -> bool:

@@ -33,7 +33,9 @@ class Pruning:
     seen_size: int = 0  # when the rows were last seen
     seen_left: int = 0  # what a prune would have left of that
     seen_refetches: float = 0
+    seen_returning: int = 0
     seen_at_request: int = -1
+    declined_at: int = 0  # the size at which a prune of the warm history last turned out not to pay
     prompts_fit: bool = False  # all of them, after a summary
     last_request: int | None = None  # before the last prune
     pending: Pending | None = None
@@ -50,12 +52,13 @@ class Pruning:
             left = self.opening + tuning.TYPICAL_KEPT + tuning.UNPRUNABLE_SHARE * (size - self.opening)
             return Effect(int(min(size, left)), tuning.TYPICAL_REFETCHES)
         left = self.seen_left + tuning.UNPRUNABLE_SHARE * (size - self.seen_size)
-        return Effect(int(left), self.seen_refetches or tuning.TYPICAL_REFETCHES)
+        return Effect(int(left), self.seen_refetches or tuning.TYPICAL_REFETCHES, self.seen_returning)
 
     def note_look(self, size: int, effect: Effect, requests: int) -> None:
         self.seen_size = size
         self.seen_left = effect.left
         self.seen_refetches = effect.refetches
+        self.seen_returning = effect.returning
         self.seen_at_request = requests
 
     def begin(self, size: int, effect: Effect, kept_tokens: int, calls: int, requests: int) -> None:
@@ -77,4 +80,6 @@ class Pruning:
         self.seen_size = size
         self.seen_left = size
         self.seen_refetches = 0
+        self.seen_returning = 0
+        self.declined_at = 0
         return pending.calls

@@ -15,6 +15,7 @@ from cachelane.planner import events
 from cachelane.planner.accounting.observed import Role
 from cachelane.planner.events import Cause, Facts, Outcome
 from cachelane.planner.hands.overrides import TTL, WINDOW
+from cachelane.planner.keeping import Said
 from cachelane.planner.state import Switches
 from cachelane.store import client_settings, meter, mod_report
 
@@ -201,6 +202,12 @@ def _new_history(order: events.ReplaceHistory, recall_tool: str) -> list[dict[st
     return rows
 
 
+def _kept(prompt: Said) -> object:
+    if prompt.is_bare:
+        return {"text": prompt.text, "in_place_of": prompt.handle}
+    return prompt.handle or {"text": prompt.text}
+
+
 def answer(orders: list[events.Order], recall_tool: object = None) -> dict[str, Any]:
     said: dict[str, Any] = {}
     for order in orders:
@@ -219,7 +226,7 @@ def answer(orders: list[events.Order], recall_tool: object = None) -> dict[str, 
                 said["messages"] = _new_history(order, str(recall_tool) if recall_tool in EXPAND_TOOLS else EXPAND_TOOL)
                 said["must_stay"] = order.must_stay
             case events.KeepPrompts(prompts):
-                said["keep"] = [prompt.handle or {"text": prompt.text} for prompt in prompts]
+                said["keep"] = [_kept(prompt) for prompt in prompts]
             case events.Respond(reply):
                 said["text"] = reply
             case events.GuideSummary():
@@ -243,13 +250,15 @@ def report_of(raw: dict[str, Any], facts: Facts) -> dict[str, Any] | None:
     """What `status` and `doctor` show of this window."""
     if not facts.switches:
         return None
-    return {
+    report = {
         "version": text(raw.get("version")),
         "login": facts.login,
         "refused": sorted(_texts(raw.get("refused"))),
         "auto_compaction": facts.switches.auto_compaction,
         "idle_compaction": facts.switches.idle_compaction,
         "chose_window": facts.switches.chose_window,
-        "offers_recall": facts.switches.offers_recall,
         "is_guarded": raw.get("guarded") is True,
     }
+    if raw.get("event") != "start":  # when the client is still connecting its MCP servers
+        report["offers_recall"] = facts.switches.offers_recall
+    return report

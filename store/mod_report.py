@@ -28,7 +28,9 @@ def can_prune(version: str) -> bool:
 
 
 def save(db: Connection, project: str, report: dict[str, Any], at: float) -> None:
-    recall.learn(db, _REPORT + project, json.dumps(report | {"at": at}))
+    """What this report does not mention stays as it was."""
+    earlier = _parsed(recall.learned(db, _REPORT + project))
+    recall.learn(db, _REPORT + project, json.dumps(earlier | report | {"at": at}))
 
 
 def note_prompted(db: Connection, session: str, at: float) -> None:

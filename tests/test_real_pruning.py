@@ -12,9 +12,10 @@ import pytest
 from cachelane.core import EXPAND_TOOL
 from cachelane.simulate.chat import Chat
 from cachelane.store import paths
-from tests.claude_code import OLDEST, Screen, isolated, log_in, thinking, tool, under_managed_settings
+from tests.claude_code import OLDEST, SUMMARY, Screen, isolated, log_in, thinking, tool, under_managed_settings
 from tests.helpers import DONE, cli, cli_json, read, results, stood_down, write_settings
 from tests.long_day import LongDay
+from tests.test_real_choices import add_hook
 
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
 STAYS = "FIRST-PROMPT", "NESTED-RULE", "SKILL-BODY", "AGENT-REPORT", "FINAL-ANSWER", "MENTIONED-FILE", "PINNED-FILE"
@@ -228,3 +229,84 @@ def test_a_rewind_after_a_prune_sends_and_shows_the_conversation_as_it_was_then(
     sent = json.dumps(claude.last_turn.json["messages"])
     assert [word for word in (*STAYS, "INSTEAD") if word not in sent] == [] and "SECOND-PROMPT" not in sent
     assert [shown.count(word) for word in ("FINAL-ANSWER", "SECOND-PROMPT", "THIRD-PROMPT")] == [1, 0, 0], shown
+
+
+@pytest.mark.parametrize("prunable", [0, 10])
+@isolated
+def test_a_conversation_that_is_too_long_for_a_smaller_model_still_gets_its_summary(claude, mock, home, prunable):
+    day = LongDay(claude, mock, home, extra=0, prunes_warm=False)
+    essays = [[text(Chat(seed=number).text(2500)), tool("Bash", command="true")] for number in range(7)]
+    claude.main += [*logs(claude, prunable), *essays, DONE]
+    claude.run("FIRST-PROMPT", *ASKS_FIRST)
+    answer = mock.default
+
+    def refuse_a_long_one(handler):
+        if len(handler.raw) < 600_000 or SUMMARY in handler.raw:
+            return answer(handler)
+        error = {"type": "invalid_request_error", "message": "prompt is too long: 250000 tokens > 200000 maximum"}
+        return handler.reply(400, json.dumps({"type": "error", "error": error}).encode())
+
+    mock.default = refuse_a_long_one
+    assert claude.run("Go on", "--continue", "--model", "claude-sonnet-4-6", *ASKS_FIRST)["result"] == "done"
+    assert len(day.summaries) == 1 and b"FIRST-PROMPT" in claude.last_turn.raw
+
+
+@isolated
+def test_prompts_follow_a_summary_without_more_of_their_files_than_the_budget_holds(claude, mock, home):
+    day = LongDay(claude, mock, home, extra=0)
+    claude.env["CLAUDE_CODE_AUTO_COMPACT_WINDOW"] = "150000"
+    with claude.open_window() as window:
+        for number in range(12):
+            (claude.project / f"f{number}.txt").write_text(f"FILE-{number}-BODY\n{Chat(seed=number).text(800)}")
+            window.ask(f"PROMPT-{number} is about @f{number}.txt")
+    sent = claude.last_turn.raw.decode()
+    assert len(day.summaries) == 1 and "FILE-1-BODY" not in sent
+    assert [sent.count(f"PROMPT-{number} is") for number in range(12)] == [1] * 12
+
+
+@isolated
+def test_an_answer_and_the_stop_hooks_instruction_that_followed_it_both_stay(claude, mock, home):
+    day = LongDay(claude, mock, home, extra=0, prunes_warm=False)
+    add_hook(claude, "Stop", "[ -e once ] && exit 0; touch once; echo STOP-$((1+1))-RULE >&2; exit 2")
+    replies = logs(claude, 20)
+    claude.main += [*replies[:2], [thinking(), text("FIRST-ANSWER")], *replies[2:], [text("FINAL-ANSWER")]]
+    claude.run("FIRST-PROMPT", *ASKS_FIRST)
+    before = len(claude.last_turn.raw)
+    go_cold(day)
+    claude.run("SECOND-PROMPT", "--continue", *ASKS_FIRST)
+    assert_pruned(claude, day, before, ("FIRST-PROMPT", "FIRST-ANSWER", "STOP-2-RULE", "FINAL-ANSWER"))
+
+
+@isolated
+def test_no_hook_and_no_other_threads_command_inherits_the_lowered_threshold(claude, mock, home):
+    day = LongDay(claude, mock, home, extra=0)
+    note = "printenv CLAUDE_AUTOCOMPACT_PCT_OVERRIDE >> seen"
+    add_hook(claude, "PostToolBatch", f"{note}; grep -q agent_id || sleep 0.1")
+    claude.sub += [[tool("Bash", command=f"{note}; sleep 0.5")] for _ in range(20)]
+    agent = tool("Agent", description="look", prompt="Look", subagent_type="general-purpose", run_in_background=True)
+    claude.main += [[agent], *logs(claude, 30), DONE]
+    claude.run("FIRST-PROMPT", *ASKS_FIRST, "--allowedTools", "Write", "Edit")
+    assert any("messages" in answer for _, answer in day.events) and not day.summaries
+    assert (claude.project / "seen").read_text() == ""
+
+
+@isolated
+def test_a_return_with_a_shell_command_is_pruned_and_a_reload_forgets_nothing(claude, mock, home):
+    day = LongDay(claude, mock, home, extra=0, prunes_warm=False)
+    claude.main += [*logs(claude, 20), [text("FINAL-ANSWER")]]
+    with Screen(claude.env, *ASKS_FIRST) as screen:
+        screen.wait_for(lambda: (home / "events.jsonl").exists())
+        assert "Off:" not in cli("status")[1]
+        screen.type("FIRST-PROMPT")
+        screen.wait_for("FINAL-ANSWER")
+        screen.wait_for(lambda: any(event["event"] == "rest" for event, _ in day.events))
+        go_cold(day)
+        screen.ask(claude, "!echo hello")
+        assert b"LOG-3-BEGINS" not in claude.last_turn.raw
+        mod = Path(paths.claude(*paths.PLUGIN, "hooks", "mod.js"))
+        mod.write_text(mod.read_text() + "\n// a later release\n")
+        screen.type("/reload-plugins")
+        screen.wait_for("Reloaded")
+        shown = screen.lines()
+        assert shown.count("FINAL-ANSWER") == 1, shown
+        assert "Off:" not in cli("status")[1]

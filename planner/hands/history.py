@@ -63,6 +63,11 @@ class Histories:
             return []
         outlook = self._outlook(agent, thread, "" if mid_turn else facts.model, size, at)
         cold = cold or (not mid_turn and self._is_cold(agent, thread, facts, at))
+        if size >= outlook.compacts_at:  # the client is about to ask by itself, and may need a summary
+            return []
+        declined_at = thread.pruning.declined_at
+        if not cold and declined_at <= size < declined_at * tuning.GROWTH_AFTER_DECLINING:
+            return []
         pays = self._pays(thread, outlook, thread.pruning.estimate(size), at, cold=cold, mid_turn=mid_turn)
         return [AskForHistory(agent)] if pays else []
 
@@ -120,7 +125,10 @@ class Histories:
         prompts = self._prompts(thread, event)
         thread.pruning.note_look(outlook.size, effect, thread.requests)
         thread.pruning.prompts_fit = 0 < len(event.rows) < MOST_ROWS and keeping.all_fit(prompts)
-        if not selection or event.cause is Cause.LOOK or not self._is_worth_it(thread, event, outlook, effect):
+        if event.cause is Cause.LOOK:
+            return []
+        if not selection or not self._is_worth_it(thread, event, outlook, effect):
+            thread.pruning.declined_at = size
             return []
         return self._replace(thread, event, selection, outlook.size, effect)
 

@@ -149,7 +149,10 @@ class PluginHand:
         if event.word not in MODES:
             return [Respond(_HELP)]
         self._client.mode = event.word
-        return [Respond(_MODE_REPLIES[event.word]), self._offer_output()]
+        reply = _MODE_REPLIES[event.word]
+        if event.word == "off" and self._client.deferred:
+            reply += " Rare tools stay behind tool search, since bringing them back would break the cache."
+        return [Respond(reply), self._offer_output()]
 
     def _rested(self, event: events.Rested) -> list[Order]:
         main = self._books.thread(MAIN)

@@ -51,12 +51,14 @@ def _stale_uses(prompt: Prompt, protection: Protection, held: set[int], break_ev
     return stale
 
 
-def _thinking_and_remarks(prompt: Prompt, gone: set[int], *, keeps_newest_thinking: bool) -> Iterator[int]:
+def _thinking_and_remarks(
+    prompt: Prompt, gone: set[int], answers: set[int], *, keeps_newest_thinking: bool
+) -> Iterator[int]:
     """A remark goes with the calls that it announced, unless it is long enough to be a finding."""
     announces_only_gone: bool | None = None  # None until a call of this reply has been seen, from its end
     for index in range(prompt.last, 0, -1):
         block = prompt.blocks[index]
-        if block.role != "assistant":
+        if block.role != "assistant" or index in answers:
             announces_only_gone = None
         elif block.kind == "tool_use":
             announces_only_gone = index in gone and announces_only_gone is not False
@@ -101,7 +103,9 @@ def select(
     gone = {index for use in stale for index in (use.call, use.result)}
     # A model with a budget for thinking wants the reply that it is continuing to begin with it.
     keeps_newest = not outlook.terms.model.checks_prefix and prompt.answers_a_call
-    gone |= set(_thinking_and_remarks(prompt, gone, keeps_newest_thinking=keeps_newest))
+    # A message that has no row followed these, so each ended a turn.
+    answers = {index for index, row in enumerate(rows) if row.attached}
+    gone |= set(_thinking_and_remarks(prompt, gone, answers, keeps_newest_thinking=keeps_newest))
     said = [blocks[index] for index in sorted(gone) if blocks[index].role == "assistant"]
     gone |= {index for use in earlier for index in (use.call, use.result)}
     kept = [row for index, row in enumerate(rows) if index not in gone]
@@ -125,7 +129,7 @@ def select(
 
 
 def _tokens_with_attachments(row: HistoryRow) -> int:
-    return row.block.tokens + sum(text_tokens(len(text)) for text in row.attached)
+    return row.block.tokens + row.brings + sum(text_tokens(len(text)) for text in row.attached)
 
 
 def afterwards(outlook: Outlook, effect: Effect, *, mid_turn: bool = False) -> Bill:

@@ -2,11 +2,12 @@
 import { attempt, heard } from './client.js'
 import { describeHistory, missingFrom, rowsFor, withPrompts } from './history.js'
 import { report, seconds, summaryOrder, tell } from './link.js'
-import { disarm, isArmedFor, mayBeOurDoing } from './pruning.js'
+import { disarm, isArmedFor, mayBeOurDoing, notePastTheEcho } from './pruning.js'
 import { expectCopies } from './screen.js'
 
 const SILENTLY = { skip: ' ' }
 const mustStay = new Map() // for each thread that was just pruned, what it should still send
+const pruning = new Set() // threads whose prune has not been answered yet
 let isOurSummary = false
 
 function causeOf(e, isInTurn) {
@@ -17,7 +18,7 @@ function causeOf(e, isInTurn) {
 }
 
 function isAnEcho(e) {
-  return ['auto', 'precompute'].includes(e.trigger) && mayBeOurDoing()
+  return ['auto', 'precompute'].includes(e.trigger) && mayBeOurDoing(e.agentId ?? '')
 }
 
 async function spent($) {
@@ -71,14 +72,21 @@ function replaced(e, answer) {
 
 // Whatever goes wrong here, no summary follows.
 async function prune($, e) {
+  pruning.add(e.agentId)
   await disarm($, e.agentId ?? '')
+  notePastTheEcho(e.agentId ?? '')
   const answer = await consult($, e, 'prune')
-  return answer.messages ? replaced(e, answer) : SILENTLY
+  const result = answer.messages ? replaced(e, answer) : SILENTLY
+  pruning.delete(e.agentId)
+  return result
 }
 
 export async function onCompact($, e, next, isInTurn) {
   if (e.trigger === 'auto' && isArmedFor(e.agentId ?? '')) return prune($, e)
-  if (isAnEcho(e)) return SILENTLY // a real need comes again before the next request
+  if (isAnEcho(e)) {
+    if (e.trigger === 'auto') notePastTheEcho(e.agentId ?? '') // so a real need is met when it comes again
+    return SILENTLY
+  }
   if (e.trigger === 'precompute') return next(e)
   const cause = causeOf(e, isInTurn)
   const answer = await consult($, e, cause)
@@ -91,7 +99,9 @@ export async function onCompact($, e, next, isInTurn) {
 }
 
 export function onCompactFailure($, e, next) {
-  return isAnEcho(e) && !next.called ? SILENTLY : next(e)
+  const isOurDoing = isAnEcho(e) || pruning.has(e.agentId)
+  pruning.delete(e.agentId)
+  return isOurDoing && !next.called ? SILENTLY : next(e)
 }
 
 // Checks a pruned history against what the client is about to send, and puts back what is missing.

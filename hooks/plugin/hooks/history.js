@@ -4,16 +4,23 @@ function textsOf(content) {
   return typeof content === 'string' ? [content] : content.filter(({ type }) => type === 'text').map(({ text }) => text)
 }
 
-function sent($, agentId) {
-  return $.session.messages(agentId ? { as: 'api', agentId } : { as: 'api' })
+// What the client really sends, with all that lies between two replies as one message.
+async function sent($, agentId) {
+  const messages = []
+  for (const { role, content } of await $.session.messages(agentId ? { as: 'api', agentId } : { as: 'api' })) {
+    const isReply = role === 'assistant'
+    if (messages.at(-1)?.isReply === isReply) messages.at(-1).content.push(...content)
+    else messages.push({ isReply, content: [...content] })
+  }
+  return messages
 }
 
 // No row shows what the client attached to a result: a nested CLAUDE.md, a skill's body, a prompt typed meanwhile.
-async function besideResults($, agentId, rows) {
+function besideResults(messages, rows) {
   const shown = new Map(rows.flatMap(row => row.toolResults ?? []).map(result => [result.tool_use_id, result.text]))
   const prompts = new Set(rows.map(row => row.text.trim()))
   const beside = {}
-  for (const { content } of await sent($, agentId)) {
+  for (const { content } of messages) {
     const results = content.filter(({ type }) => type === 'tool_result')
     for (const result of results) {
       const parts = result.content ?? ''
@@ -25,6 +32,44 @@ async function besideResults($, agentId, rows) {
       const media = typeof parts === 'string' ? 0 : parts.filter(({ type }) => type !== 'text').length
       if (differs || texts.length || media) beside[result.tool_use_id] = { differs, texts, media }
     }
+  }
+  return beside
+}
+
+function isPrompt(row) {
+  return row?.role === 'user' && !row.toolResults?.length
+}
+
+function indexOfLastRow(content, rows, from) {
+  const call = content.findLast(({ type }) => type === 'tool_use')
+  const said = textsOf(content).at(-1)?.trim()
+  const isLast = row => (call ? row.toolUses.some(use => use.tool_use_id === call.id) : row.text.trim() === said)
+  return rows.findIndex((row, index) => index >= from && row.role === 'assistant' && isLast(row))
+}
+
+// Nor does a row show the files that came with a prompt, or a message that follows an answer in the user's name: a Stop
+// hook's, or a scheduled prompt. Such a message stays as long as that answer does.
+function besideWords(messages, rows) {
+  const beside = {}
+  let next = 0
+  let isAligned = true
+  for (const { isReply, content } of messages) {
+    if (isReply) {
+      const last = indexOfLastRow(content, rows, next)
+      isAligned = last >= 0
+      if (isAligned) next = last + 1
+      continue
+    }
+    if (!isAligned) continue
+    const first = next
+    while (rows[next]?.role === 'user') next++
+    const texts = textsOf(content)
+    const media = content.filter(({ type }) => type !== 'text' && type !== 'tool_result').length
+    const prompts = rows.slice(first, next).filter(isPrompt)
+    const characters = texts.join('').length - prompts.map(row => row.text).join('').length
+    const share = { characters: Math.ceil(characters / prompts.length), media: Math.ceil(media / prompts.length) }
+    for (const row of prompts) beside[row.handle] = share
+    if (first && first === next) beside[rows[first - 1].handle] = { texts }
   }
   return beside
 }
@@ -41,7 +86,9 @@ function shownRow({ role, text, handle, toolUses, toolResults }, index) {
 }
 
 export async function describeHistory($, agentId, rows) {
-  return { messages: rows.map(shownRow), beside: await besideResults($, agentId, rows) }
+  const messages = await sent($, agentId)
+  const shown = rows.map(shownRow)
+  return { messages: shown, beside: { ...besideWords(messages, shown), ...besideResults(messages, rows) } }
 }
 
 export function rowsFor(answered, rows) {
@@ -51,9 +98,11 @@ export function rowsFor(answered, rows) {
 
 // The prompts go between the summary and the latest exchange, which the client keeps by itself.
 export function withPrompts([summary, ...latest], keep, rows) {
-  const wanted = keep.map(kept => (typeof kept === 'string' ? { handle: kept } : { role: 'user', toolUses: [], ...kept }))
   const present = new Set(latest.map(row => row.handle))
-  return [summary, ...rowsFor(wanted, rows).filter(row => !row.handle || !present.has(row.handle)), ...latest]
+  const wanted = keep
+    .filter(kept => !present.has(kept.in_place_of ?? kept))
+    .map(kept => (typeof kept === 'string' ? { handle: kept } : { role: 'user', toolUses: [], text: kept.text }))
+  return [summary, ...rowsFor(wanted, rows), ...latest]
 }
 
 // Which of these texts the client would no longer send.

@@ -3,11 +3,13 @@ import { RECALL, aboutReply, attempt, heard, setup } from './client.js'
 import { COMMAND } from './command.js'
 import { checkPrune, onCompact, onCompactFailure, onPreCompact } from './compaction.js'
 import { report, seconds, send, standing, stepAside, tell } from './link.js'
+import { recollect, remember } from './memory.js'
 import { noteCommands, storeResult } from './output.js'
-import { armIfOrdered, disarm, noteCalls, noteResults } from './pruning.js'
+import { armIfOrdered, disarm, forgetCalls, noteCalls, notePastTheEcho, noteResults } from './pruning.js'
 import { DRAWN, expectNoMoreCopies, noteRow, onRender, onRewind } from './screen.js'
 
 const CHANGES_THE_CACHE = /^(effort|fast|login|logout|output-style)$/
+const SHELL_OUTPUT = /^<bash-stdout>/
 let isInTurn = false
 let isSubmitted = false // a prompt is on its way in, and will begin a turn
 let isAnnounced = false // the prompt that begins the next turn
@@ -37,6 +39,12 @@ async function announcePrompt($) {
   await armIfOrdered($, '')
 }
 
+// The model also answers the output of a command that the user ran with `!`.
+function beginsATurn({ door, message }) {
+  if (door === 'prompt' && isSubmitted) return true
+  return !isInTurn && message.type === 'user' && SHELL_OUTPUT.test(message.content[0]?.text ?? '')
+}
+
 async function onAppend($, e, next) {
   const agent = e.agentId ?? ''
   noteRow(e)
@@ -44,12 +52,12 @@ async function onAppend($, e, next) {
   if (rewritten.has(agent)) return next(e)
   if (e.door === 'response') {
     noteCommands(e)
-    noteCalls(agent, e.message.content)
+    await noteCalls(agent, e.message.content)
   }
-  if (e.door === 'prompt' && !agent && isSubmitted) await announcePrompt($)
+  if (!agent && beginsATurn(e)) await announcePrompt($)
   if (e.door !== 'tool-result') return next(e)
   const stored = await storeResult($, e, next)
-  if (noteResults(agent, e.message.content)) await armIfOrdered($, agent)
+  noteResults(agent, e.message.content)
   return stored
 }
 
@@ -61,6 +69,7 @@ function endCopying(agent) {
 async function* onStep($, e, next) {
   endCopying(e.agentId ?? '')
   await disarm($, e.agentId ?? '')
+  notePastTheEcho(e.agentId ?? '')
   await attempt(() => checkPrune($, e.agentId))
   const began_at = await seconds($)
   const selected = attempt(() => $.session.model())
@@ -102,6 +111,7 @@ export function register(on) {
   on('session.start', async ($, e, next) => {
     const description = 'What CacheLane does here, and your limits; or on, keep or off for this session'
     await attempt(() => $.command.register({ name: 'cachelane', description, immediate: true }))
+    await recollect($)
     await start($)
     return next(e)
   })
@@ -114,9 +124,15 @@ export function register(on) {
     heard.tasks = e.background_tasks ?? []
     return hearClassic($, e, next)
   })
+  on('classic.PostToolBatch', async ($, e, next) => {
+    const result = await next(e)
+    await armIfOrdered($, e.agent_id ?? '')
+    return result
+  })
   on('prompt.submit', async ($, e, next) => {
     if (e.turnId) return next(e)
     endCopying('')
+    isAnnounced = false
     isSubmitted = true
     try {
       return await next(e)
@@ -133,17 +149,24 @@ export function register(on) {
   on('turn.step', onStep)
   on('turn.complete', async ($, e, next) => {
     await disarm($, e.agentId ?? '')
+    forgetCalls(e.agentId ?? '')
     if (e.agentId) return next(e)
     isInTurn = false
     isAnnounced = false
     tell($, 'rest')
+    await remember($)
     return next(e)
   })
   on('session.append', onAppend)
   on('session.compact', ($, e, next) => onCompact($, e, next, isInTurn)).catch(onCompactFailure)
   on('ui.render', { component: DRAWN }, onRender)
   // By pattern, since an older client refuses a mod that names an event which it lacks.
-  on('session.*', { id: /./ }, ($, e, next) => (next.event === 'session.load' ? onRewind($, e, next) : next(e)))
+  on('session.*', { id: /./ }, async ($, e, next) => {
+    if (next.event !== 'session.load') return next(e)
+    const result = await onRewind($, e, next)
+    await remember($)
+    return result
+  })
   on('tool.*', { tool: RECALL, for: 'list' }, async ($, e, next) => {
     const offer = await next(e)
     if (e.agentId && offer.isOffered) heard.agentsWithRecall.add(e.agentId)

@@ -4,7 +4,7 @@ export const DRAWN = /^(UserMessage|AssistantMessage|ToolUse|ToolResult|ToolGrou
 const COPYING_MS = 3000
 
 const drawn = new Set()
-let hidden = new Set()
+export const hidden = new Set()
 let originals = new Set() // all that was on the screen before the last copies
 let copies = []
 let copyingUntil = 0
@@ -34,7 +34,8 @@ export function noteRow({ agentId, uuid }) {
 export async function onRewind($, e, next) {
   const result = await next(e)
   if (!result.skip && copies.includes(e.messages?.at(-1)?.handle)) {
-    hidden = new Set([...hidden, ...originals].filter(row => !copies.includes(row)))
+    originals.forEach(row => hidden.add(row))
+    copies.forEach(row => hidden.delete(row))
     $.ui.invalidate('ui.render')
   }
   return result
