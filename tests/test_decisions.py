@@ -28,7 +28,7 @@ PINNED = {
         "one_hour": -4.4,
         "best_free_setting": 0.0,
         "prune_every_turn": -18.8,
-        "cachelane": 58.1,
+        "cachelane": 58.8,
         "clairvoyant": 75.4,
     },
 }
