@@ -5,23 +5,16 @@ from __future__ import annotations
 import os
 import sys
 from argparse import Namespace
-from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from cachelane.cli import progress, terminal
+from cachelane.cli import progress, replaying, terminal
 from cachelane.core import words
 from cachelane.core.models import DEFAULT_MODEL, ModelTable
 from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR
-from cachelane.reports import audit, history, tables
-from cachelane.reports.history import History
-from cachelane.simulate.sources import Progress
-from cachelane.store import client_settings, paths, transcripts
+from cachelane.reports import audit, contents, findings, tables
+from cachelane.store import client_settings, database, paths, transcripts
 from cachelane.store import config as configs
 from cachelane.store.models import load_models
-
-if TYPE_CHECKING:  # the planner is imported only for a replay
-    from cachelane.reports.advice import Adviser
-    from cachelane.reports.trials import Setup
 
 _POLICY_NAMES = {
     "direct": "Plain Claude Code",
@@ -33,48 +26,44 @@ _POLICY_NAMES = {
 }
 
 
-def is_subscription(options: Namespace) -> bool | None:
-    return bool(options.login == "subscription") if options.login else None
-
-
-def _reading(found: list[str]) -> AbstractContextManager[Progress]:
-    return progress.bar("Reading", sum(map(os.path.getsize, found)))
-
-
-def read(found: list[str], models: ModelTable, since: float) -> History:
-    with _reading(found) as advance:
-        past = history.read(found, models, advance, since)
-    torn, unknown = past.counts["torn_lines"], past.counts["unknown_records"]
-    skipped = [words.counted(torn, "torn or malformed line")] * bool(torn)
-    if skipped := skipped + [f"{words.counted(unknown, 'record')} of an unknown type"] * bool(unknown):
-        terminal.say(f"Skipped {', and '.join(skipped)}.", file=sys.stderr)
-    return past
-
-
-def adviser(past: History, models: ModelTable, setup: Setup, current: dict[str, Any]) -> Adviser:
-    from cachelane.reports import advice, trials
-
-    with progress.bar("Replaying", len(past.rows)) as advance:
-        return advice.Adviser(past, trials.run(past, configs.load(), models, setup, advance), setup, current)
-
-
-def _add_replay(result: dict[str, Any], past: History, models: ModelTable, options: Namespace) -> dict[str, Any]:
-    """Returns the advice, as `tune` has it."""
+def _replay(
+    result: dict[str, Any], jobs: list[contents.Job], models: ModelTable, options: Namespace
+) -> tuple[contents.History, dict[str, Any], dict[str, float]]:
+    """Adds the replay to the result. Returns what was read, the advice as `tune` has it, and each session's saving."""
     from cachelane.reports import trials
 
-    current, helped = client_settings.personal(), trials.helped_sessions()
-    setup = trials.Setup.of(current, is_subscription(options))
-    found = adviser(past, models, setup if options.login or setup.ttl else setup._replace(ttl=None), current)
-    advice, fresh = found.report(), [session for session in past.sessions if session not in helped]
-    result |= {"replay": found.replay(fresh), "advice": advice["changes"], "advice_currency": advice["currency"]}
-    audit.add_savings(result, past, {session: found.saving(session) for session in fresh})
-    return advice
+    current = client_settings.personal()
+    setup = trials.Setup.of(current, replaying.is_subscription(options))
+    if not options.login and not setup.ttl:
+        setup = setup._replace(ttl=None)
+    adviser = replaying.adviser(jobs, models, setup, current)
+    advice = adviser.report()
+    sessions = adviser.history.sessions
+    helped = trials.helped_sessions() & sessions.keys()
+    fresh = [session for session in sessions if session not in helped]
+    result["replay"] = adviser.replay(fresh)
+    result["advice"] = advice["changes"]
+    result["advice_currency"] = advice["currency"]
+    result["already_proxied_requests"] = sum(sessions[session].requests for session in helped)
+    return adviser.history, advice, {session: adviser.saving(session) for session in fresh}
+
+
+def _print(result: dict[str, Any], sessions: list[dict[str, Any]], options: Namespace) -> None:
+    if not result["requests"]:
+        places = ", ".join(options.paths) or paths.claude("projects")
+        terminal.say(f"No replies were found in {places}{' since then' if options.since else ''}.")
+        return
+    since = f", since {words.moment(options.since)}" if options.since else ""
+    terminal.say(f"Audit of {words.counted(result['files'], 'transcript')}{since}")
+    terminal.table(tables.audit_figures(result))
+    for finding in findings.of(result)[:1]:
+        terminal.say("", finding.headline)
+    for table in tables.of_bill(result | {"sessions": sessions}):
+        terminal.table(table.rows, table.header)
 
 
 def _print_replay(result: dict[str, Any], advice: dict[str, Any]) -> None:
-    from cachelane.cli import tune
-
-    terminal.say(*tune.change_lines(advice))
+    terminal.say(*words.change_lines(advice))
     if not advice["enough_history"]:
         terminal.say("", "That is too little history to advise any setting.")
     if result["replay"]:
@@ -87,39 +76,41 @@ def _print_replay(result: dict[str, Any], advice: dict[str, Any]) -> None:
 
 def show(options: Namespace) -> None:
     models = load_models()
-    past = read(transcripts.find(options.paths), models, options.since)
-    result = audit.bill(past, models)
-    if not options.json and result["requests"]:
-        since = f", since {words.moment(options.since)}" * bool(options.since)
-        terminal.say(f"Audit of {words.counted(result['files'], 'transcript')}{since}")
-        terminal.table(tables.audit_figures(result))
-        for table in tables.of_audit(result):
-            terminal.table(table.rows, table.header)
-        sys.stdout.flush()  # the replay takes longer
-    elif not options.json:
-        places = ", ".join(options.paths) or paths.claude("projects")
-        terminal.say(f"No replies were found in {places}{' since then' * bool(options.since)}.")
+    ledger, scope, jobs = replaying.take_in(options)
+    result = database.read(lambda db: audit.bill(db, scope, models), ledger)
+    result |= {"replay": None, "already_proxied_requests": 0, "advice": []}
+    advice = None
     if result["usd"] and not options.no_replay:
-        advice = _add_replay(result, past, models, options)
-        if not options.json:
+        history, advice, savings = _replay(result, jobs, models, options)
+        database.read(lambda db: audit.add_savings(db, scope, result, savings), ledger)
+    else:
+        history = replaying.read_contents(jobs, models)
+    result |= contents.where_it_went(history)
+    result |= {name: history.counts[name] for name in ("files", "files_read")}
+    result["skipped"] = {name: history.counts[name] for name in ("torn_lines", "unknown_records")}
+    if options.json:
+        terminal.show_json(result | {"rebuilds": database.read(lambda db: audit.rebuilds(db, scope), ledger)})
+    else:
+        _print(result, database.read(lambda db: replaying.titled(db, result["sessions"]), ledger), options)
+        if advice:
             _print_replay(result, advice)
     if options.html:
         from cachelane.reports import page
 
-        written = page.write(page.audited(result), options.html)
+        drawn = database.read(lambda db: page.session_charts(db, result, jobs, models), ledger)
+        written = page.write(page.audited(result, drawn), options.html)
         terminal.say(f"Wrote {written}", file=sys.stderr if options.json else sys.stdout)
-    if options.json:
-        terminal.show_json({key: value for key, value in result.items() if key != "timeline"})
 
 
 def show_comparison(options: Namespace) -> None:
     from cachelane.simulate import compare
     from cachelane.simulate.replay import Profile
 
-    found, subscription = transcripts.find(options.paths), options.login == "subscription"
+    found = transcripts.find(options.paths)
+    subscription = options.login == "subscription"
     ttl = ONE_HOUR if (options.ttl or ("1h" if subscription else "5m")) == "1h" else FIVE_MINUTES
     profile = Profile(subscription, ttl, model=options.model or DEFAULT_MODEL)
-    with _reading(found) as advance:
+    with progress.bar("Reading", sum(map(os.path.getsize, found))) as advance:
         result = compare.run(found, configs.load(), load_models(), profile, advance)
     if options.json:
         terminal.show_json(result)

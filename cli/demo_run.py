@@ -20,6 +20,7 @@ from cachelane.simulate.api import Api, Json
 from cachelane.simulate.chat import Chat, working_day
 from cachelane.store import database, stats
 from cachelane.store.models import load_models
+from cachelane.store.scope import Scope
 
 TICK_SECONDS, EVENING_SECONDS = 10, 6 * 3600
 
@@ -62,7 +63,7 @@ async def _run() -> dict[str, Any]:
         name: sum(DOLLARS.price(model, usage, clock.now()) for usage in side.bills)
         for name, side in (("direct", direct), ("cachelane", proxied))
     }
-    summary = database.read(lambda db: stats.summary(db, stats.Scope()))
+    summary = database.read(lambda db: stats.summary(db, Scope()))
     output = DOLLARS.price(model, Usage(output=summary["tokens"]["output"]), clock.now())
     return {
         "generated": True,

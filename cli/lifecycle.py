@@ -3,12 +3,30 @@
 from __future__ import annotations
 
 import os
+import sys
 from argparse import Namespace
 
-from cachelane.cli import terminal
+from cachelane.cli import terminal, views
 from cachelane.core.config import upstream_settings
 from cachelane.store import config as configs
 from cachelane.store.standing import Standing
+
+
+def _what_it_does(standing: Standing) -> str:
+    if standing.no_plugin and standing.no_proxy:
+        return f"It only records, since there is no plugin: {standing.no_plugin}."
+    deeds = []
+    if not standing.why["pings"]:
+        deeds.append("keeps the cache warm through your pauses")
+    if not standing.why["pruning"]:
+        deeds.append("sets old tool output aside when that pays")
+    if not standing.has_key:
+        deeds.append("tracks your plan's limits")
+    said = f"It {' and '.join(deeds) or 'records each turn'}."
+    if standing.why["pruning"]:
+        return f"{said} It prunes nothing: {standing.why['pruning']}."
+    summaries = "; a summary is the last resort, from 200,000 tokens" if not standing.no_plugin else ""
+    return f"{said} Your words always stay{summaries}. `cachelane disable` turns that off."
 
 
 def install(options: Namespace) -> None:
@@ -20,26 +38,15 @@ def install(options: Namespace) -> None:
     if options.dry_run:
         return
     standing = Standing(configs.load(), os.getcwd())
-    terminal.say(standing.hands, *standing.switches())
     if options.proxy and not standing.has_key:
         terminal.say(
             "No API key is set, so a subscription login would pass through the proxy. Anthropic's "
             "terms may not allow that."
         )
-    if not standing.why["pruning"]:
-        terminal.say(
-            "Old tool output is set aside when that pays; your words always stay. Only from 200,000 tokens, where that "
-            "is not enough, is a summary made (compaction.at_pauses, compaction.when_large). `cachelane disable` stops "
-            "all of this."
-        )
-    later = (
-        "`cachelane status` shows what it saved"
-        if standing.has_key
-        else "`cachelane limits` shows where your limit goes"
-    )
-    terminal.say(
-        f"Next: work as usual in a new Claude Code window. Then {later}, and `cachelane tune` what more you could save."
-    )
+    terminal.say(_what_it_does(standing))
+    terminal.say("Next: work as usual in a new Claude Code window, and run `cachelane` to see what it saved.")
+    sys.stdout.flush()
+    views.catch_up()
 
 
 def uninstall(options: Namespace) -> None:
@@ -60,7 +67,9 @@ def doctor(options: Namespace) -> int:
     else:
         rows = []
         for name, status, detail, fix in checks:
-            rows += [(status, name, detail)] + [("", "", f"Fix: {fix}")] * bool(fix)
+            rows.append((status, name, detail))
+            if fix:
+                rows.append(("", "", f"Fix: {fix}"))
         terminal.say(*terminal.table_lines(rows))
     return 0 if healthy else 1
 

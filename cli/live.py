@@ -11,19 +11,21 @@ from contextlib import suppress
 from sqlite3 import Connection
 from typing import Any
 
-from cachelane.cli import figures, terminal
+from cachelane.cli import terminal, views
+from cachelane.cli.stats import session_lines
 from cachelane.core import CacheLaneError, words
 from cachelane.reports import experiment
 from cachelane.store import config as configs
 from cachelane.store import database, explain, link, stats
+from cachelane.store.scope import Scope, resolve
 
 RECENT_TURNS, RENEWAL_SECONDS = 10, 5
 
 
 def _running(db: Connection) -> dict[str, Any] | None:
     """This project's latest session, or else the latest of all."""
-    here = stats.resolve(db, "session", None, os.getcwd())
-    found = stats.sessions(db, here if here.session else stats.Scope(), 1)
+    here = resolve(db, "session", None, os.getcwd())
+    found = stats.sessions(db, here if here.session else Scope(), 1)
     return found[0] | {"recent": explain.timeline(db, found[0]["session_id"], RECENT_TURNS)} if found else None
 
 
@@ -51,7 +53,7 @@ def _session_lines(session: dict[str, Any] | None) -> list[str]:
 
 
 def live_report(options: Namespace) -> None:
-    session = figures.read(_running)
+    session = views.read(_running)
     if options.json:
         terminal.show_json(session)
     else:
@@ -59,7 +61,7 @@ def live_report(options: Namespace) -> None:
 
 
 def _dashboard_lines(db: Connection) -> list[str]:
-    day = stats.Scope(since=time.time() - database.DAY)
+    day = Scope(since=time.time() - database.DAY)
     state = link.Daemon(configs.load_or_last_good()).ask(timeout=0.5)[0]
     sessions = stats.sessions(db, day, 5)
     return [
@@ -68,11 +70,12 @@ def _dashboard_lines(db: Connection) -> list[str]:
         "",
         *_session_lines(_running(db)),
         "",
-        *(terminal.table_lines(map(figures.session_row, sessions), figures.SESSION_HEADER) if sessions else []),
+        *(session_lines(db, sessions) if sessions else []),
     ]
 
 
 def dashboard(options: Namespace) -> None:
+    views.catch_up()
     if options.once or not sys.stdout.isatty():
         terminal.say(*database.read(_dashboard_lines))
         return
@@ -110,7 +113,7 @@ def ab_test(options: Namespace) -> None:
     if daemon.ask()[0] != link.OURS:
         raise CacheLaneError("the proxy is not running; open a Claude Code window first")
     phases = _run_phases(daemon, options.phases, options.length)
-    result = figures.read(lambda db: experiment.compare(db, phases))
+    result = views.read(lambda db: experiment.compare(db, phases))
     if options.json:
         terminal.show_json(result)
         return

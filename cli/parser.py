@@ -12,8 +12,12 @@ from cachelane.core import VERSION
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterable
+
     Commands = argparse._SubParsersAction[ArgumentParser]
 
+_EVERYDAY = "install", "stats", "limits", "tune", "report", "doctor"
+_FOR_CLAUDE_CODE = "statusline", "mcp", "hook"
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
 
@@ -34,6 +38,16 @@ def _since(text: str) -> float:
         raise ArgumentTypeError(
             f"{text!r} is neither a length of time (30m, 12h, 7d) nor a date (2027-01-31)"
         ) from None
+
+
+def _until(text: str) -> float:
+    """A date alone takes in the whole of that day."""
+    from datetime import date, datetime, timedelta
+
+    try:
+        return datetime.fromisoformat(str(date.fromisoformat(text) + timedelta(1))).timestamp()
+    except (ValueError, OverflowError, OSError):
+        return _since(text)
 
 
 def _count(text: str) -> int:
@@ -60,12 +74,21 @@ def _add_since(parser: ArgumentParser) -> None:
     parser.add_argument("--since", type=_since, default=0, metavar="T", help="such as 12h, 7d or 2027-01-31")
 
 
-def _add_scope(parser: ArgumentParser, default: str) -> None:
-    parser.add_argument(
-        "--scope", choices=("session", "workspace", "all"), default=default, help="default: %(default)s"
-    )
-    parser.add_argument("--session-id", metavar="ID", help="a session's id, or its start")
+def _add_session(parser: ArgumentParser) -> None:
+    parser.add_argument("session", nargs="?", metavar="ID", help="a session's id, or its start")
+    parser.add_argument("--session-id", metavar="ID", help="the same")
+
+
+def _add_filters(parser: ArgumentParser) -> None:
     _add_since(parser)
+    parser.add_argument("--until", type=_until, metavar="T", help="the same; a date takes in that whole day")
+    parser.add_argument("--project", metavar="NAME", help="a project's folder, or its name")
+
+
+def _add_scope(parser: ArgumentParser, default: str) -> None:
+    parser.add_argument("--scope", choices=("session", "workspace", "all"), help=f"default: {default}")
+    _add_session(parser)
+    _add_filters(parser)
 
 
 def _add_transcripts(parser: ArgumentParser) -> None:
@@ -172,10 +195,22 @@ def _add_teams(commands: Commands) -> None:
 
 
 def _add_figures(commands: Commands) -> None:
-    _add_scope(_command(commands, "stats", "figures:show_stats", "what was paid and saved", json=_JSON), "session")
-    sessions = _command(commands, "sessions", "figures:show_sessions", "list the latest sessions", json=_JSON)
+    stats = _command(
+        commands, "stats", "stats:show_stats", "what was paid and saved, by day, session or more", json=_JSON
+    )
+    stats.add_argument(
+        "--by",
+        choices=("day", "week", "month", "block", "session", "project", "model", "agent"),
+        help="a row for each; a block is a 5-hour window",
+    )
+    _add_scope(stats, "this project's latest session, or with --by, all")
+    sessions = _command(
+        commands, "sessions", "stats:show_sessions", "list the latest sessions, or open one", json=_JSON
+    )
+    sessions.add_argument("session", nargs="?", metavar="ID", help="a session's id, or its start")
+    _add_filters(sessions)
     sessions.add_argument("--limit", type=_count, default=20, metavar="N", help="default: %(default)s")
-    explain = _command(commands, "explain", "figures:show_turn", "what was done with a turn, and why", json=_JSON)
+    explain = _command(commands, "explain", "explain:show_turn", "what was done with a turn, and why", json=_JSON)
     explain.add_argument("--turn", type=_count, metavar="N", help="default: the latest")
     explain.add_argument(
         "--top-blocks",
@@ -186,14 +221,12 @@ def _add_figures(commands: Commands) -> None:
         metavar="N",
         help="list the costliest blocks, up to 20",
     )
-    explain.add_argument("--session-id", metavar="ID")
-    report = _command(
-        commands, "report", "figures:show_report", "write the HTML report", no_open="do not open a browser"
-    )
+    _add_session(explain)
+    report = _command(commands, "report", "report:show", "write the HTML report", no_open="do not open a browser")
     report.add_argument("--out", metavar="FILE")
     _add_scope(report, "all")
-    debug = commands.add_parser("debug", help="look inside").add_subparsers(metavar="PART", required=True)
-    pruner = _command(debug, "pruner", "figures:show_decisions", "recent decisions, as JSON")
+    debug = commands.add_parser("debug", description="look inside").add_subparsers(metavar="PART", required=True)
+    pruner = _command(debug, "pruner", "explain:show_decisions", "recent decisions, as JSON")
     pruner.add_argument("--limit", type=_count, default=20, metavar="N")
 
 
@@ -205,7 +238,7 @@ def _add_benchmarks(commands: Commands) -> None:
     audit.add_argument("--html", metavar="FILE", help="also write the HTML report")
     _add_transcripts(audit)
     _add_since(audit)
-    benchmarks = commands.add_parser("benchmark", help="measure CacheLane").add_subparsers(
+    benchmarks = commands.add_parser("benchmark", description="measure CacheLane").add_subparsers(
         metavar="KIND", required=True
     )
     compare = _command(
@@ -225,29 +258,41 @@ def _add_benchmarks(commands: Commands) -> None:
     )
 
 
+def _overview(commands: Commands) -> str:
+    def listed(names: Iterable[str]) -> str:
+        return "".join(f"\n  {name:<11} {commands.choices[name].description}" for name in names)
+
+    others = sorted(commands.choices.keys() - {*_EVERYDAY, *_FOR_CLAUDE_CODE})
+    return (
+        "Lowers the bill of Claude Code, with no change to how you work.\n"
+        "With no command, it shows this week's figures and the next step.\n\n"
+        f"Everyday commands:{listed(_EVERYDAY)}\n\nMore commands:{listed(others)}\n\n"
+        f"Run by Claude Code:{listed(_FOR_CLAUDE_CODE)}"
+    )
+
+
 def build(wanted: str = "") -> ArgumentParser:
     """Stops once it has the `wanted` command, since building them all is a tenth of what `stats` takes."""
     parser = ArgumentParser(
-        prog="cachelane", description="Lowers the bill of Claude Code, with no change to how you work."
+        prog="cachelane", usage="cachelane [COMMAND] [OPTIONS]", formatter_class=argparse.RawDescriptionHelpFormatter
     )
+    parser.set_defaults(target="welcome:show")
     parser.add_argument("--version", action="version", version=f"cachelane {VERSION}")
-    commands = parser.add_subparsers(metavar="COMMAND")
+    commands = parser.add_subparsers(prog="cachelane", metavar="COMMAND", help=argparse.SUPPRESS)
     for add in _add_setup, _add_savers, _add_figures, _add_teams, _add_benchmarks, _add_settings:
         add(commands)
         if wanted in commands.choices:
             return parser
-    commands.add_parser("statusline", help="one line for Claude Code's status bar")
-    _command(commands, "mcp", "lifecycle:mcp", "the MCP server (Claude Code runs this)")
-    hook = commands.add_parser("hook", help="a hook (Claude Code runs these)")
+    commands.add_parser("statusline", description="one line for Claude Code's status bar")
+    _command(commands, "mcp", "lifecycle:mcp", "the MCP server")
+    hook = commands.add_parser("hook", description="a hook or one of the plugin's events")
     hook.add_argument("event", choices=("session-start", "pre-turn", "post-turn", "session-end", "event"))
+    parser.description = _overview(commands)
     return parser
 
 
 def run(arguments: list[str]) -> int:
     parser = build(arguments[0] if arguments else "")
     options = parser.parse_args(arguments)
-    if "target" not in options:
-        parser.print_help()
-        return 0
     module, function = options.target.split(":")
     return getattr(importlib.import_module(f"cachelane.cli.{module}"), function)(options) or 0

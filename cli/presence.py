@@ -7,12 +7,11 @@ import time
 from argparse import Namespace
 from sqlite3 import Connection
 
-from cachelane.cli import terminal
-from cachelane.cli.figures import read
+from cachelane.cli import terminal, welcome
+from cachelane.cli.views import read
 from cachelane.core import VERSION, words
 from cachelane.store import config as configs
-from cachelane.store import health, limits, meter, stats
-from cachelane.store.database import DAY
+from cachelane.store import health, limits, meter
 from cachelane.store.standing import NOT_INSTALLED, Standing
 
 TYPE_CHECKING = False
@@ -31,7 +30,7 @@ def _points(percent: float) -> str:
 
 
 def _window_lines(kind: str, window: dict[str, Any], now: float) -> list[str]:
-    name = words.WINDOW_NAMES[kind].capitalize()
+    name = words.window_name(kind).capitalize()
     if window["has_reset"]:
         return [f"{name} limit: reset since it was last read, at {words.moment(window['read_at'])}."]
     said = f"{name} limit: {window['used_percent']:.0f}% used"
@@ -95,12 +94,10 @@ def show_limits(options: Namespace) -> None:
 
 
 def _status(db: Connection, standing: Standing, now: float) -> dict[str, Any]:
-    week = stats.summary(db, stats.Scope(since=(now // DAY - 6) * DAY))
+    week = welcome.last_week(db, now)
     windows = limits.standings(db, now)
-    saved = (
-        f"Last 7 days: {words.counted(week['turns'], 'turn')}, paid {words.dollars(week['paid_usd'])}, "
-        f"{words.saving(week)}."
-    )
+    paid = " and ".join(f"{amount} {label}" for label, amount in words.spend(week).items())
+    saved = f"Last 7 days: {words.counted(week['turns'], 'turn')}, {paid}, {words.saving(week)}."
     if windows:
         last = f"Limits: {'; '.join(words.limit(kind, window, now) for kind, window in windows.items())}."
     elif standing.no_plugin == NOT_INSTALLED and not standing.has_hooks:

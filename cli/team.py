@@ -7,7 +7,7 @@ import os
 import sys
 from argparse import Namespace
 
-from cachelane.cli import figures, progress, terminal
+from cachelane.cli import progress, terminal, views
 from cachelane.core import CacheLaneError, words
 from cachelane.formats import export as exports
 from cachelane.reports import tables, team
@@ -25,12 +25,13 @@ def _person(given: str | None) -> str:
 
 
 def export(options: Namespace) -> None:
-    as_csv, person = exports.is_csv(options.out), _person(options.name)
+    as_csv = exports.is_csv(options.out)
+    person = _person(options.name)
     if not os.path.isdir(folder := os.path.dirname(path := os.path.abspath(options.out))):
         raise CacheLaneError(f"{folder}: no such folder")
     if os.path.isdir(path):
         raise CacheLaneError(f"{path} is a folder")
-    rows = figures.read(lambda db: team.rows(db, person, options.since, hash_projects=options.hash_projects))
+    rows = views.read(lambda db: team.rows(db, person, options.since, hash_projects=options.hash_projects))
     files.write_atomic(path, exports.render(rows, as_csv=as_csv))
     terminal.say(f"Wrote {words.counted(len(rows), 'row')} for {person} to {path}")
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from typing import TextIO
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-_FIGURE = re.compile(r"-?\$?[\d,.]+[%x]?|unknown|")
+_FIGURE = re.compile(r"-?\$?[\d,.]+[%x*]?|unknown|")
 
 
 def plain(text: str) -> str:
@@ -21,6 +21,8 @@ def plain(text: str) -> str:
 
 
 def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
     return len(text) + sum(unicodedata.east_asian_width(character) in "WF" for character in text)
 
 

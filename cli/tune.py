@@ -20,22 +20,20 @@ if TYPE_CHECKING:
 NAMES = "ttl", "subagent-ttl", "skills", "mcp", "agents", "window", "subagent-model", "suggestions", "effort"
 
 
-def _worked_out(
-    found: list[str], options: Namespace, current: dict[str, Any], named: list[str], *, has_plugin: bool
-) -> dict[str, Any]:
-    from cachelane.cli import audit
+def _worked_out(options: Namespace, current: dict[str, Any], named: list[str], *, has_plugin: bool) -> dict[str, Any]:
+    from cachelane.cli import replaying
     from cachelane.reports.trials import Setup
     from cachelane.store.models import load_models
 
-    setup, models = (
-        Setup.of(current, audit.is_subscription(options), options.model or "", has_plugin=has_plugin),
-        load_models(),
-    )
-    return audit.adviser(audit.read(found, models, options.since), models, setup, current).report(named)
+    setup = Setup.of(current, replaying.is_subscription(options), options.model or "", has_plugin=has_plugin)
+    _, _, jobs = replaying.take_in(options)
+    return replaying.adviser(jobs, load_models(), setup, current).report(named)
 
 
 def _advice(options: Namespace, named: list[str]) -> dict[str, Any]:
-    found, current, has_plugin = transcripts.find(options.paths), client_settings.personal(), False
+    found = transcripts.find(options.paths)
+    current = client_settings.personal()
+    has_plugin = False
     if not options.settings_only:
         from cachelane.store.standing import Standing
 
@@ -46,24 +44,10 @@ def _advice(options: Namespace, named: list[str]) -> dict[str, Any]:
     with Memo("advice") as memo:
         if known := memo.get("last", stamp + question):
             return dict(json.loads(known))
-    result = _worked_out(found, options, current, named, has_plugin=has_plugin) | {"with_plugin": has_plugin}
+    result = _worked_out(options, current, named, has_plugin=has_plugin) | {"with_plugin": has_plugin}
     with Memo("advice") as memo:
         memo.put("last", stamp + question, json.dumps(result).encode())
     return result
-
-
-def change_lines(result: dict[str, Any]) -> list[str]:
-    lines, group = [], ""
-    for change in result["changes"]:
-        if group != (group := change["group"]):
-            lines += ["", f"{group.capitalize()}:"]
-        lines.append(f"  {change['title']}: {words.worth(change, result['currency'])}")
-        lines += [f"    {change['trade_off']}"] * bool(change["trade_off"])
-        if change["settings"]:
-            lines.append(
-                f"    `cachelane tune --apply {change['name']}`" if change["trade_off"] else f"    {change['setting']}"
-            )
-    return lines
 
 
 def _print(result: dict[str, Any], *, is_applied: bool) -> None:
@@ -76,7 +60,7 @@ def _print(result: dict[str, Any], *, is_applied: bool) -> None:
         "with" if result["with_plugin"] else "without",
     )
     terminal.say(f"Replayed {counts} on {login} (see --login), {plugin} CacheLane's plugin.")
-    terminal.say(*change_lines(result), "")
+    terminal.say(*words.change_lines(result), "")
     if result["settings"]:
         total = words.worth({"saved_share": result["saved_share"], "usd": result["saved_usd"]}, result["currency"])
         terminal.say(

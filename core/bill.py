@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from cachelane.core.meter import PUBLISHED, Weights, quota
@@ -79,6 +78,12 @@ def input_token_price(model: Model, usage: Usage, at: float) -> float:
     return model.prices_for(usage, at).input / 1e6
 
 
+def quote(model: Model, usage: Usage, at: float) -> tuple[float, float]:
+    """The dollars for one uncached input token of this request, and its whole prompt counted in such tokens."""
+    prices = model.prices_for(usage, at)
+    return prices.input / 1e6, _per_million_for_prompt(prices, usage) / prices.input
+
+
 def prompt_price(model: Model, usage: Usage, at: float) -> float:
     return _per_million_for_prompt(model.prices_for(usage, at), usage) / 1e6
 
@@ -87,17 +92,14 @@ def output_price(model: Model, usage: Usage, at: float) -> float:
     return usage.output * model.prices_for(usage, at).output / 1e6
 
 
-def dollars_by_class(requests: Iterable[tuple[Model, Usage, float]]) -> dict[str, float]:
-    """Of requests, each with its time. Those at the same prices are summed first, which is far quicker."""
-    by_prices: dict[Prices, list[Usage]] = {}
-    for model, usage, at in requests:
-        by_prices.setdefault(model.prices_for(usage, at), []).append(usage)
-    dollars = dict.fromkeys(TOKEN_CLASSES, 0.0)
-    for prices, usages in by_prices.items():
-        rates = prices.input, prices.read, prices.write_5m, prices.write_1h, prices.output
-        for name, rate, counts in zip(TOKEN_CLASSES, rates, zip(*usages, strict=True), strict=False):
-            dollars[name] += sum(counts) * rate / 1e6
-    return dollars
+def dollars_by_class(model: Model, like: Usage, at: float, token_price: float, counts: Usage) -> dict[str, float]:
+    """Of many requests that were each priced like this one, at `token_price` for an uncached input token."""
+    prices = model.prices_for(like, at)
+    rates = prices.input, prices.read, prices.write_5m, prices.write_1h, prices.output
+    return {
+        name: count * token_price * rate / prices.input
+        for name, rate, count in zip(TOKEN_CLASSES, rates, counts, strict=False)
+    }
 
 
 def output_in_input_tokens(model: Model, usage: Usage, tokens: float) -> float:

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 MODELLED = "Savings are replayed against a model of the API, not live bills."
+COVERED = "On a subscription (API-equivalent)"
 REGION_NAMES = {"STABLE": "Tools and system prompt", "SEMI": "Earlier turns", "VOLATILE": "Newest turn"}
 CONTEXT_NAMES = {
     "fixed_prefix": "Fixed prefix",
@@ -16,7 +17,7 @@ CONTEXT_NAMES = {
     "thinking": "Thinking",
     "rest": "The rest",
 }
-WINDOW_NAMES = {"five_hour": "5-hour", "seven_day": "weekly"}
+_WINDOW_NAMES = {"five_hour": "5-hour", "seven_day": "weekly"}
 TOKEN_NAMES = {
     "input": "Uncached input",
     "cache_read": "Cache reads",
@@ -39,7 +40,10 @@ def percent(ratio: float) -> str:
 
 
 def duration(seconds: float) -> str:
-    return f"{int(seconds // 60)}m" if seconds >= 60 else f"{int(seconds)}s"
+    minutes = int(seconds // 60)
+    if minutes >= 120:
+        return f"{minutes // 60}h {minutes % 60:02}m"
+    return f"{minutes}m" if minutes else f"{int(seconds)}s"
 
 
 def moment(at: float) -> str:
@@ -68,19 +72,36 @@ def folder(path: str | None) -> str:
     return (path or "").replace("\\", "/").rstrip("/").rpartition("/")[2]
 
 
+def heading(summary: dict[str, Any]) -> str:
+    said = summary["workspace"] or "All sessions"
+    if summary["scope"] == "session":
+        said = ": ".join(filter(None, [f"Session {summary['session_id']}", summary.get("title")]))
+    if summary["since"]:
+        said += f", from {moment(summary['since'])}"
+    if summary["until"]:
+        said += f", until {moment(summary['until'])}"
+    return str(said)
+
+
+def spend(summary: dict[str, Any]) -> dict[str, str]:
+    """Money that was paid, apart from what a subscription covered."""
+    covered = summary["api_equivalent_usd"]
+    paid = summary["paid_usd"] and summary["paid_usd"] - covered
+    found = {"paid": dollars(paid)} if not covered or round(paid, 4) else {}
+    return found | ({"at API prices, on a subscription": dollars(covered)} if covered else {})
+
+
 def money_rows(summary: dict[str, Any]) -> list[tuple[str, str]]:
-    label = " (API-equivalent)" if summary.get("api_equivalent") else ""
-    unpriced, paid, saved = summary["unpriced_requests"], summary["paid_usd"], summary["saved_usd"]
-    rows = [
-        (
-            f"Paid{label}",
-            dollars(paid)
-            + f", plus {counted(unpriced, 'request')} of unknown price" * bool(unpriced and paid is not None),
-        )
-    ]
+    rows = [("Paid" if label == "paid" else COVERED, amount) for label, amount in spend(summary).items()]
+    if summary["unpriced_requests"] and summary["paid_usd"] is not None:
+        rows.append(("Requests of unknown price", f"{summary['unpriced_requests']:,}"))
+    saved = summary.get("saved_usd")
     if saved is not None:
+        label = "Lost" if round(saved, 4) < 0 else "Saved"
+        if summary.get("api_equivalent"):
+            label += " (API-equivalent)"
         share = f"{percent(abs(summary['saved_share']))} of plain Claude Code's whole bill"
-        rows.append((("Lost" if round(saved, 4) < 0 else "Saved") + label, f"{dollars(abs(saved))}, {share}"))
+        rows.append((label, f"{dollars(abs(saved))}, {share}"))
     return rows
 
 
@@ -104,11 +125,23 @@ def clock(at: float, now: float) -> str:
     return time.strftime("%H:%M" if abs(at - now) < 12 * 3600 else "%a %H:%M", time.localtime(at))
 
 
-def limit(kind: str, window: dict[str, Any], now: float) -> str:
-    said = f"{WINDOW_NAMES[kind]} {window['used_percent']:.0f}%"
+def window_name(kind: str) -> str:
+    return _WINDOW_NAMES[kind]
+
+
+def _standing(window: dict[str, Any], now: float) -> str:
+    said = f"{window['used_percent']:.0f}%"
     if window["runs_out_at"] and window["used_percent"] < 100:
         said += f", runs out {clock(window['runs_out_at'], now)}"
     return said + (f", resets {clock(window['resets_at'], now)}" if window["resets_at"] else "")
+
+
+def limit(kind: str, window: dict[str, Any], now: float) -> str:
+    return f"{window_name(kind)} {_standing(window, now)}"
+
+
+def limit_rows(windows: dict[str, dict[str, Any]], now: float) -> list[tuple[str, str]]:
+    return [(f"{window_name(kind).capitalize()} limit", _standing(window, now)) for kind, window in windows.items()]
 
 
 def gain(amount: float, verbs: tuple[str, str] = ("saved", "lost")) -> str:
@@ -125,3 +158,18 @@ def worth(change: dict[str, Any], currency: str) -> str:
     return (
         f"{'saves' if change['saved_share'] >= 0 else 'costs'} {amount}{percent(abs(change['saved_share']))} of {whole}"
     )
+
+
+def change_lines(advice: dict[str, Any]) -> list[str]:
+    lines = []
+    group = ""
+    for change in advice["changes"]:
+        if change["group"] != group:
+            group = change["group"]
+            lines += ["", f"{group.capitalize()}:"]
+        lines.append(f"  {change['title']}: {worth(change, advice['currency'])}")
+        if change["trade_off"]:
+            lines.append(f"    {change['trade_off']}")
+        if change["settings"]:
+            lines.append(f"    `cachelane tune --apply {change['name']}`")
+    return lines

@@ -16,7 +16,8 @@ import msgspec
 
 from cachelane.core import CacheLaneError
 
-FORMAT, LARGEST_FILE = "cachelane-1", 1 << 30
+FORMAT = "cachelane-2"
+LARGEST_FILE = 1 << 30
 AVOIDABLE = {
     "idle_expiry_usd": "an idle pause",
     "model_switch_usd": "a model switch",
@@ -26,7 +27,7 @@ AVOIDABLE = {
 COLUMNS = (
     *("person", "day", "project", "model", "session", "requests", "pings", "unpriced_requests", "input", "cache_read"),
     *("cache_write_5m", "cache_write_1h", "output", "paid_usd", "saved_usd", *AVOIDABLE, "other_rebuild_usd"),
-    *("yyyymmdd", "rows_in_file", "format"),
+    *("api_equivalent", "yyyymmdd", "rows_in_file", "format"),
 )
 _TEXTS = "person", "project", "model", "session"
 # What a spreadsheet would run, or turn into a number, a date or a truth value.
@@ -56,14 +57,18 @@ class Line(msgspec.Struct, gc=False):
     idle_expiry_usd: Dollars
     model_switch_usd: Dollars
     changed_prefix_usd: Dollars
-    format: Literal["cachelane-1"]
+    format: Literal["cachelane-1", "cachelane-2"]
+    api_equivalent: Annotated[int, msgspec.Meta(ge=0, le=1)] | None = (
+        None  # 1 where a subscription covered it; cachelane-1 does not say
+    )
 
 
 class _Cells(Line, array_like=True, gc=False):
     pass
 
 
-_DOLLARS = slice(Line.__struct_fields__.index("paid_usd"), -1)
+_FORMAT_CELL = Line.__struct_fields__.index("format")
+_DOLLARS = slice(Line.__struct_fields__.index("paid_usd"), _FORMAT_CELL)
 
 
 def is_csv(path: str) -> bool:
@@ -96,13 +101,14 @@ def _from_csv(text: str) -> Iterator[Line]:
         if any(row) and "".join(row).strip()
     ] or [[]]
     header = [name.strip().lower() for name in header]
-    if missing := [name for name in Line.__struct_fields__ if name not in header]:
+    names = [name for name in Line.__struct_fields__ if name in header or name != "api_equivalent"]
+    if missing := [name for name in names if name not in header]:
         raise ValueError(f"it is not a CacheLane export, or it has lost the column {missing[0]}")
-    pick = itemgetter(*map(header.index, Line.__struct_fields__))
+    pick = itemgetter(*map(header.index, names))
     for number, row in enumerate(rows, 2):
         try:
             cells = [*pick(row)]
-            cells[-1] = cells[-1].strip()
+            cells[_FORMAT_CELL] = cells[_FORMAT_CELL].strip()
             if delimiter != ",":
                 cells[_DOLLARS] = [cell.replace(",", ".") for cell in cells[_DOLLARS]]
             line = msgspec.convert(cells, _Cells, strict=False)
@@ -145,6 +151,8 @@ def parse(raw: bytes, *, as_csv: bool) -> list[Line]:
     if lines and len(lines) < lines[0].rows_in_file:
         raise ValueError(f"it holds {len(lines):,} of its {lines[0].rows_in_file:,} rows")
     for line in lines:
+        if line.api_equivalent is None and line.format == FORMAT:
+            raise ValueError("it has lost the column api_equivalent")
         line.day = _day(line.day, line.yyyymmdd)
     return lines
 

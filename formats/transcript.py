@@ -25,6 +25,7 @@ _IS_SUBSCRIPTION = {"login": True, "key": False, "token": False}
 _COUNTS = "input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"
 _COMMAND = re.compile(r"<command-name>/?([^<]{1,200})</command-name>")
 _NOTHING = Raw()
+_YEAR_3000 = 3.25e10
 
 
 class Part(Struct, gc=False):
@@ -82,6 +83,10 @@ class _Progress(Struct, gc=False):
     message: _Record | str | None = None
 
 
+def _looks_unique(message_id: str) -> bool:
+    return len(message_id) >= 20 and message_id.startswith("msg_")
+
+
 class Step(Struct, gc=False):
     """One request, and its reply as of the last snapshot."""
 
@@ -95,6 +100,7 @@ class Step(Struct, gc=False):
     reply: list[Part]
     last: _Message
     billed: Billed
+    shares_its_id: bool = False
 
     @property
     def model(self) -> str:
@@ -107,8 +113,11 @@ class Step(Struct, gc=False):
     @property
     def id(self) -> str:
         """Anthropic's ids are unique. A gateway may give every reply the same one."""
-        is_unique = len(self.message_id) >= 20 and self.message_id.startswith("msg_")
-        return self.message_id if is_unique else f"{self.message_id} {self.first.requestId or ''} {self.billed.context}"
+        if _looks_unique(self.message_id) and not self.shares_its_id:
+            return self.message_id
+        first = self.first
+        row = first.uuid or f"{first.sessionId}@{first.timestamp}"
+        return f"{self.message_id} {first.requestId or ''} {self.billed.context} {row}"
 
     @property
     def miss_reason(self) -> str:
@@ -121,7 +130,8 @@ class _Thread:
     def __init__(self) -> None:
         self.step: Step | None = None
         self.added: list[Part] = []
-        self.asked_at = self.compacted = ""
+        self.asked_at = ""
+        self.compacted = ""
 
 
 _read_record, _read_progress = msgspec.json.Decoder(_Record).decode, msgspec.json.Decoder(_Progress).decode
@@ -133,7 +143,7 @@ def open_lines(path: str) -> IO[bytes]:
         import lzma
 
         return lzma.open(path)
-    return open(path, "rb", buffering=1 << 20)
+    return open(path, "rb", buffering=1 << 18)
 
 
 def lines_of(file: IO[bytes]) -> Iterator[bytes]:
@@ -181,8 +191,15 @@ def _leniently(line: bytes) -> _Record:
 class Reader:
     """Counts what it cannot use: `torn` lines that are no record, and `unknown` records that may hold a bill."""
 
-    def __init__(self) -> None:
-        self.records = self.torn = self.unknown = 0
+    def __init__(self, *, reads_listings: bool = True) -> None:
+        self.records = 0
+        self.torn = 0
+        self.unknown = 0
+        self.ids_repeat = False  # although they look like Anthropic's
+        self.last_step_line = b""  # with which the latest reply begins
+        self.last_step_offset = 0
+        self._offset = 0
+        self._reads_listings = reads_listings
         self.subscription: bool | None = None
         self.listings = Listings()
         self._head = ""
@@ -191,6 +208,7 @@ class Reader:
     def steps(self, lines: Iterable[bytes]) -> Iterator[Step]:
         """A reply that is written again later, as a resume can do, comes again with the same id."""
         for line in lines:
+            self._offset += len(line)
             try:
                 try:
                     record = _read_record(line)
@@ -214,7 +232,7 @@ class Reader:
             self._thread(agent).compacted = BY_PRUNING
             return None
         if kind == "assistant":
-            return self._read_reply(record, record.message, agent)  # type: ignore[arg-type]
+            return self._read_reply(record, record.message, agent, line)  # type: ignore[arg-type]
         if kind == "user":
             thread, content = self._thread(agent), record.message.content  # type: ignore[union-attr]
             thread.added += () if record.isCompactSummary and thread.compacted else _parts(content)
@@ -229,11 +247,13 @@ class Reader:
             trigger, thread = as_object(json.loads(line).get("compactMetadata")).get("trigger"), self._thread(agent)
             thread.added, thread.compacted = [], trigger if trigger in (BY_CHOICE, BY_SIZE) else UNSAID
         elif kind == "attachment":
-            self.listings.read_attachment(line)
+            if self._reads_listings:
+                self.listings.read_attachment(line)
         elif kind == "api-request":
             self._head = str(json.loads(line).get("shapeHash") or "")
         elif kind == "api-request-shape":
-            self.listings.read_shape(line)
+            if self._reads_listings:
+                self.listings.read_shape(line)
         elif kind == "api-request-route":
             self.subscription = _IS_SUBSCRIPTION.get(json.loads(line).get("credential", ""))
         else:
@@ -249,32 +269,60 @@ class Reader:
             setattr(inner, name, getattr(inner, name) or getattr(record, name))
         return self._read(inner, line, progress.agentId or "sidechain")
 
-    def _read_reply(self, record: _Record, message: _Message, agent: str) -> Step | None:
+    def _is_a_new_reply(self, thread: _Thread, step: Step, record: _Record, message: _Message) -> bool:
+        """Given that it has the last one's id. Only the results of its own calls can come between a reply's lines."""
+        if record.requestId and step.first.requestId:
+            return record.requestId != step.first.requestId
+        if not thread.added:
+            return False
+        has_other_size = read_billed(_read_usage(message.usage)).context != step.billed.context
+        if _looks_unique(step.message_id) and not self.ids_repeat:
+            self.ids_repeat = has_other_size and step.last.stop_reason is not None
+            return self.ids_repeat
+        only_calls = all(part.type == "tool_use" for part in _parts(message.content))
+        return has_other_size or not only_calls or not all(part.tool_use_id for part in thread.added)
+
+    def _read_reply(self, record: _Record, message: _Message, agent: str, line: bytes) -> Step | None:
         if message.model == "<synthetic>":  # an error that the client wrote as a reply
             return None
-        thread, identity, parts = self._thread(agent), message.id or record.uuid or "", _parts(message.content)
-        step = finished = thread.step
-        if step and (
-            step.message_id != identity or record.requestId not in (None, step.first.requestId or record.requestId)
-        ):
-            step = None
-        if step and message.usage == step.last.usage and message.stop_reason != "refusal":
+        thread = self._thread(agent)
+        identity = message.id or record.uuid or ""
+        parts = _parts(message.content)
+        step = thread.step
+        is_refusal = message.stop_reason == "refusal"
+        if step and step.message_id == identity and not self._is_a_new_reply(thread, step, record, message):
+            if is_refusal or message.usage != step.last.usage:
+                billed = self._billed(message, [*step.reply, *parts])
+                if is_refusal or billed.usage.output >= step.billed.usage.output:
+                    step.last = message
+                    step.billed = billed
             step.reply += parts
             return None
-        billed = self._billed(message, [*step.reply, *parts] if step else parts)
-        if thread.compacted and not step and not any(billed.usage) and message.stop_reason != "refusal":
+        billed = self._billed(message, parts)
+        if thread.compacted and not any(billed.usage) and not is_refusal:
             return None  # a copy, from a client that does not mark them
-        if step and (not thread.added or billed.context == step.billed.context or step.id == identity):
-            step.reply += parts
-            if billed.usage.output >= step.billed.usage.output or message.stop_reason == "refusal":
-                step.last, step.billed = message, billed
-            return None
         at = datetime.fromisoformat(thread.asked_at or record.timestamp).timestamp()  # type: ignore[arg-type]
+        if not 0 <= at < _YEAR_3000:
+            raise ValueError("no such time")
         thread.step = Step(
-            identity, at, record, agent, thread.compacted, self._head, thread.added, parts, message, billed
+            message_id=identity,
+            at=at,
+            first=record,
+            agent=agent,
+            compacted=thread.compacted,
+            head=self._head,
+            added=thread.added,
+            reply=parts,
+            last=message,
+            billed=billed,
+            shares_its_id=self.ids_repeat,
         )
-        thread.added, thread.asked_at, thread.compacted = [], "", ""
-        return finished
+        thread.added = []
+        thread.asked_at = ""
+        thread.compacted = ""
+        self.last_step_line = line
+        self.last_step_offset = self._offset - len(line)
+        return step
 
     @staticmethod
     def _billed(message: _Message, reply: list[Part]) -> Billed:

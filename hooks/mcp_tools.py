@@ -18,6 +18,7 @@ from cachelane.formats.lookup import Archive
 from cachelane.formats.originals import Result
 from cachelane.store import client_settings, database, explain, paths, recall, stats, transcripts
 from cachelane.store.link import OURS, Daemon
+from cachelane.store.scope import Scope, resolve
 
 INSTRUCTIONS = (
     "Old tool results may be cleared, and the conversation summarised, to save tokens. Nothing is lost: "
@@ -101,12 +102,15 @@ class Tools:
             return {"running": state == OURS, **(status or {})}
         session = self._calling_session(call_id)
 
-        def scope(db: Connection) -> stats.Scope:
+        def scope(db: Connection) -> Scope:
             kind = arguments.get("scope") or "session"
             if kind not in ("session", "workspace", "all"):
                 raise CacheLaneError("scope must be session, workspace or all")
-            return stats.Scope(session) if session and kind == "session" else stats.resolve(db, kind, None, os.getcwd())
+            return Scope(session) if session and kind == "session" else resolve(db, kind, None, os.getcwd())
 
+        from cachelane.history import intake
+
+        intake.catch_up([])
         if name == "cachelane_stats":
             return database.read(lambda db: stats.summary(db, scope(db)))
         return database.read(lambda db: explain.turn(db, scope(db), arguments.get("turn"), top_blocks=5))

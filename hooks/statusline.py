@@ -9,6 +9,7 @@ import time
 from cachelane.core import CacheLaneError, words
 from cachelane.store import config as configs
 from cachelane.store import database, files, limits, meter, stats
+from cachelane.store.scope import Scope
 
 
 def _keep(session: str, readings: list[meter.Reading], now: float) -> None:
@@ -29,7 +30,7 @@ def line(raw: bytes, now: float) -> str:
         _keep(session, readings, now)
 
     def parts(db: sqlite3.Connection) -> list[str]:
-        found = stats.sessions(db, stats.Scope(session=session), 1)
+        found = stats.sessions(db, Scope(session=session), 1)
         warmth = [words.warmth(found[0], now)] if found else []
         if readings or (found and found[0]["api_equivalent"]):
             windows = [words.limit(kind, window, now) for kind, window in limits.standings(db, now).items()]

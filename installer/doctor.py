@@ -28,6 +28,7 @@ from cachelane.store import config as configs
 from cachelane.store import database, files, health, link, mod_report, network, paths, recall, stats
 from cachelane.store.client_settings import ANTHROPIC
 from cachelane.store.models import load_models
+from cachelane.store.scope import Scope
 from cachelane.store.standing import NOT_INSTALLED, SILENT, Standing
 
 OK, WARN, FAIL = "ok", "warn", "fail"
@@ -244,7 +245,7 @@ def _daemon(config: Config) -> Finding:
 
 
 def _fallbacks(_: Config) -> Finding:
-    week = database.read(lambda db: stats.summary(db, stats.Scope(since=time.time() - 7 * database.DAY)))
+    week = database.read(lambda db: stats.summary(db, Scope(since=time.time() - 7 * database.DAY)))
     detail = f"{week['fallbacks']} of the last week's {week['proxied_requests']} requests were passed on unplanned"
     if week["fallback_ratio"] > MOST_FALLBACKS and week["fallbacks"] > 2:
         return FAIL, detail, f"Upgrade CacheLane, or report what {paths.own(paths.LOG)} says."

@@ -131,12 +131,14 @@ def install(options: Options) -> list[str]:
             timeout=0.5
         )  # one that outlived a purge writes its token again
         config, notes = _plan(edit, options, token := link.read_token() or os.urandom(16).hex())
-        changes = _changes(edit, "Changed") or ["Already installed; nothing to change."]
+        changed = " and ".join(document.path for document in (edit.settings, edit.state) if document.is_changed)
         for document in edit.settings, edit.state:
             document.rendered()
         _write(edit, config, token)
     link.Daemon(config).ask("install")  # a daemon left from an uninstall takes up its work again
-    return [*changes, *notes]
+    if not changed:
+        return ["Already installed; nothing to change.", *notes]
+    return [f"Changed {changed}; `cachelane uninstall` undoes it.", *notes]
 
 
 def follow(before: Config, config: Config) -> list[str]:

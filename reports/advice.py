@@ -13,7 +13,7 @@ from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR
 from cachelane.core.usage import as_object
 from cachelane.formats.listings import AGENT, MEMORY, SERVER, SKILL
 from cachelane.planner.tuning import SMALLEST_WINDOW
-from cachelane.reports.history import History
+from cachelane.reports.contents import History
 from cachelane.reports.trials import SMALL_MODEL, Setup, Trial
 from cachelane.simulate.replay import Outcome
 
@@ -62,10 +62,10 @@ def merge(settings: dict[str, Any], more: Mapping[str, Any]) -> dict[str, Any]:
 class Adviser:
     def __init__(self, history: History, trials: Mapping[str, Trial], setup: Setup, current: Mapping[str, Any]) -> None:
         """`current` is Claude Code's settings as they are, with the variables under "env"."""
-        self._history, self._all, self._setup, self._current = history, trials, setup, current
+        self.history, self._all, self._setup, self._current = history, trials, setup, current
         logins = Counter[bool]()
         for session, trial in trials.items():
-            logins[trial.subscription] += sum(bool(row.context) for row in history.sessions[session].rows)
+            logins[trial.subscription] += history.sessions[session].requests
         self.in_quota = logins[True] > logins[False]
         # Quota and dollars do not add up, so a history of both is advised for the login that it mostly used.
         self._trials = {session: trial for session, trial in trials.items() if trial.subscription == self.in_quota}
@@ -83,7 +83,7 @@ class Adviser:
         total, setup, in_quota = 0.0, self._setup, self.in_quota if in_quota is None else in_quota
         denies = not self._denied and any(thing.startswith((SERVER, AGENT)) for thing in choice.dropped)
         for session, trial in self._trials.items():
-            ttl, listed = choice.ttl or trial.ttl, self._history.sessions[session].listed
+            ttl, listed = choice.ttl or trial.ttl, self.history.sessions[session].listed
             main, head = trial.main[ttl, choice.window or setup.window], trial.main[ttl, setup.window]
             agents = trial.agents[choice.sub_agent_ttl or setup.sub_agent_ttl, choice.sub_agent_model]
             chars = sum([listed.get(thing, 0) for thing in choice.dropped]) - denies * _DENY_REMINDER_CHARS
@@ -116,15 +116,13 @@ class Adviser:
     def _unused(self, kind: str) -> list[str]:
         """Listed in enough sessions, lately too, and called in none."""
         listings = [
-            past.listed
-            for past in sorted(self._history.sessions.values(), key=lambda past: past.rows[-1].at)
-            if past.listed
+            past.listed for past in sorted(self.history.sessions.values(), key=lambda past: past.last_at) if past.listed
         ]
         times, lately = (
             Counter(thing for listed in listings for thing in listed),
             set().union(*listings[-FEWEST_SESSIONS:]),
         )
-        things = [thing for thing in lately - self._history.used if times[thing] >= FEWEST_SESSIONS]
+        things = [thing for thing in lately - self.history.used if times[thing] >= FEWEST_SESSIONS]
         return sorted(
             name
             for of, _, name in (thing.partition(" ") for thing in things)
@@ -161,9 +159,7 @@ class Adviser:
         yield change("agents", AGENT, agents, "Hide the agents that you never start", {"permissions": {"deny": rules}})
 
     def _model_of(self, session: str) -> str:
-        rows = self._history.sessions[session].rows
-        last = next((row for row in reversed(rows) if row.context and not row.agent), rows[-1])
-        return re.sub(r"-\d{8}$|\[1m\]$", "", self._setup.model or last.model)
+        return re.sub(r"-\d{8}$|\[1m\]$", "", self._setup.model or self.history.sessions[session].model)
 
     def _trades(self, free: Choice) -> Iterator[Change]:
         current, trials, bill = self._current, self._trials.values(), self._bill
@@ -202,7 +198,7 @@ class Adviser:
                 trade,
                 stake,
             )
-        lately = sorted(self._trials, key=lambda session: self._history.sessions[session].rows[-1].at)
+        lately = sorted(self._trials, key=lambda session: self.history.sessions[session].last_at)
         model = Counter(map(self._model_of, lately[-FEWEST_SESSIONS:])).most_common(1)[0][0]
         if (
             not self._is_set("CLAUDE_CODE_EFFORT_LEVEL")
@@ -222,7 +218,7 @@ class Adviser:
                 trade,
                 stake,
             )
-        sizes = {thing: size for past in self._history.sessions.values() for thing, size in past.listed.items()}
+        sizes = {thing: size for past in self.history.sessions.values() for thing, size in past.listed.items()}
         for thing, size in sorted(sizes.items()):
             if thing.startswith(MEMORY) and size > LARGE_MEMORY_CHARS:
                 title, stake = (

@@ -1,4 +1,7 @@
-"""The report: one self-contained HTML page, from the database, from an audit or from a team's exports."""
+"""The report: one self-contained HTML page, from the ledger, from an audit or from a team's exports.
+
+It is a file that may be passed on, so it holds no title and no prompt.
+"""
 
 from __future__ import annotations
 
@@ -9,131 +12,112 @@ from sqlite3 import Connection
 from typing import Any, NamedTuple
 
 from cachelane.core import CacheLaneError, words
-from cachelane.reports import audit, charts, tables
-from cachelane.reports.history import History
-from cachelane.store import explain, limits, paths, stats, transcripts
-from cachelane.store.database import DAY, SLOT
+from cachelane.core.models import ModelTable
+from cachelane.reports import charts, contents, findings, tables
+from cachelane.store import explain, limits, paths, stats
+from cachelane.store.database import DAY
+from cachelane.store.scope import Scope
 
-MOST_DAYS, LIMIT_DAYS = 90, 14
-_MOST_SESSIONS_READ = 50  # the costliest; reading every transcript is `audit`'s job
+LIMIT_DAYS = 14
+LONGEST_TIMELINE = 400
 
 
 class Report(NamedTuple):
     title: str
     figures: list[tuple[str, str]]  # none if there is nothing to show
-    charts: list[charts.Chart]
-    tables: list[tables.Table]
+    charts: Sequence[charts.Chart] = ()
+    tables: Sequence[tables.Table] = ()
+    findings: Sequence[findings.Finding] = ()
     verdict: str = ""
     advice: Sequence[dict[str, Any]] = ()
 
 
-def _rows(db: Connection, scope: stats.Scope, query: str) -> list[dict[str, Any]]:
-    return [dict(row) for row in db.execute(query, scope.parameters)]
+def session_charts(
+    db: Connection, found: dict[str, Any], jobs: list[contents.Job], models: ModelTable
+) -> list[charts.Chart]:
+    """Of the costliest session."""
+    if not found["sessions"]:
+        return []
+    costliest = found["sessions"][0]
+    drawn = charts.requests(explain.timeline(db, costliest["session_id"], LONGEST_TIMELINE), costliest["short_id"])
+    for job in jobs:
+        if job.session == costliest["session_id"]:
+            drawn += charts.context(contents.context_timeline(job, models, LONGEST_TIMELINE), costliest["short_id"])
+    return drawn
 
 
-def _costliest(db: Connection, scope: stats.Scope) -> list[dict[str, Any]]:
-    sums = (
-        "SELECT session, sum(turns) AS turns, iif(sum(unpriced) >= sum(turns) AND NOT total(paid_usd), NULL, "
-        "total(paid_usd)) AS paid_usd FROM totals WHERE day >= "
-        f"CAST(:since / {DAY} AS INTEGER)"
+def _limits_chart(db: Connection, windows: dict[str, dict[str, Any]], since: float) -> list[charts.Chart]:
+    return charts.limits(
+        {
+            kind: limits.history(db, kind, max(since, window["read_at"] - LIMIT_DAYS * DAY))
+            for kind, window in windows.items()
+        }
     )
-    query = (
-        f"SELECT id AS session_id, workspace, transcript, last_at, turns, paid_usd FROM ({sums} AND "
-        f"{scope.where()} GROUP BY 1) "
-        f"JOIN sessions ON id = session WHERE last_at >= :since ORDER BY paid_usd DESC LIMIT {_MOST_SESSIONS_READ}"
-    )
-    return _rows(db, scope, query)
 
 
-def transcripts_of(db: Connection, scope: stats.Scope) -> list[str]:
-    known = [
-        row["transcript"] for row in _costliest(db, scope) if row["transcript"] and os.path.isfile(row["transcript"])
-    ]
-    return transcripts.find(known) if known else []
+def _days(rows: list[dict[str, Any]], paid: str) -> list[dict[str, Any]]:
+    return [{"day": row["day"], "paid": row[paid] or 0, "saved": row["saved_usd"] or 0} for row in rows]
 
 
-def recorded(db: Connection, scope: stats.Scope, past: History) -> Report:
-    title = {"all": "All sessions", "workspace": scope.workspace or "", "session": f"Session {scope.session}"}[
-        scope.name
-    ]
-    if not (latest := stats.sessions(db, scope, 1)):
-        return Report(title, [], [], [])
-    slots = f"FROM slots WHERE slot >= CAST(:since / {SLOT} AS INTEGER) AND {scope.where()}"
-    by_slot = f"SELECT slot, total(paid_usd) AS paid, total(saved_usd) AS saved {slots} GROUP BY 1"
-    days = (
-        f"SELECT date(slot * {SLOT}, 'unixepoch', 'localtime') AS day, total(paid) AS paid, total(saved) AS saved "
-        f"FROM ({by_slot}) GROUP BY 1"
-    )
-    agents = (
-        f"SELECT agent_type, sum(requests) AS requests, total(paid_usd) AS usd {slots} AND agent_type != '' GROUP "
-        "BY 1 ORDER BY usd DESC"
-    )
-    causes = (
-        "SELECT cause || iif(drift_kind = '', '', ' (' || drift_kind || ')') AS cause, count(*) AS count, "
-        "total(cause_usd) AS usd "
-        f"FROM turns WHERE turns.cause != '' AND at >= :since AND {scope.where()} GROUP BY 1 ORDER BY usd DESC LIMIT 50"
-    )
-    costliest, now = _costliest(db, scope), time.time()
-    read = next((past.sessions[row["session_id"]].rows for row in costliest if row["session_id"] in past.sessions), [])
-    windows = limits.standings(db, now).items()
-    figures = [
-        (f"{words.WINDOW_NAMES[kind].capitalize()} limit", words.limit(kind, window, now).partition(" ")[2])
-        for kind, window in windows
-    ]
+def recorded(db: Connection, scope: Scope, found: dict[str, Any], of_a_session: list[charts.Chart]) -> Report:
+    summary = stats.summary(db, scope)
+    title = words.heading(summary)
+    if not found["requests"]:
+        return Report(title, [])
+    now = time.time()
+    windows = limits.standings(db, now)
     return Report(
-        title,
-        figures + words.summary_rows(stats.summary(db, scope)),
-        [
-            *charts.limits(
-                {
-                    kind: limits.history(db, kind, max(scope.since, window["read_at"] - LIMIT_DAYS * DAY))
-                    for kind, window in windows
-                }
-            ),
-            *charts.days(_rows(db, scope, days)[-MOST_DAYS:]),
-            *charts.requests(explain.timeline(db, latest[0]["session_id"], audit.LONGEST_TIMELINE), "latest"),
-            *charts.context(audit.timeline(read)),
+        title=title,
+        figures=words.limit_rows(windows, now) + words.summary_rows(summary),
+        charts=[
+            *_limits_chart(db, windows, scope.since),
+            *charts.days(_days(found["by_day"], "usd"), at_api_prices=summary["api_equivalent"]),
+            *of_a_session,
         ],
-        [
-            tables.sessions(costliest),
-            *tables.where_it_went(audit.where_it_went(past) | {"by_agent_type": _rows(db, scope, agents)}),
-            tables.causes(_rows(db, scope, causes)),
-        ],
+        tables=tables.of_bill(found, most_days=None),
+        findings=[*findings.of_limits(windows, now), *findings.of(found, summary["saved_usd"] or 0)],
     )
 
 
-def audited(found: dict[str, Any]) -> Report:
-    replay, figures = found["replay"], tables.audit_figures(found) if found["requests"] else []
-    for name, label in (("cachelane", "CacheLane"), ("one_hour", "The 1-hour setting")) if replay else ():
+def _replay_figures(replay: dict[str, Any]) -> list[tuple[str, str]]:
+    figures = []
+    for name, label in ("cachelane", "CacheLane"), ("one_hour", "The 1-hour setting"):
         share = replay[f"{name}_saves_{'quota' if replay['currency'] == 'quota' else 'ratio'}"]
-        amount = words.worth({"saved_share": share, "usd": replay[f"{name}_saves_usd"]}, replay["currency"]).partition(
-            " "
-        )[2]
-        figures.append((f"{label} would {'save' if share >= 0 else 'add'}", amount.replace(" of your", ", of your")))
-    days = [
-        {"day": row["day"], "paid": (row["usd"] or 0) - row.get("saved_usd", 0), "saved": row.get("saved_usd", 0)}
-        for row in found["by_day"]
-    ]
+        worth = words.worth({"saved_share": share, "usd": replay[f"{name}_saves_usd"]}, replay["currency"])
+        amount = worth.partition(" ")[2].replace(" of your", ", of your")
+        figures.append((f"{label} would {'save' if share >= 0 else 'add'}", amount))
+    return figures
+
+
+def audited(found: dict[str, Any], of_a_session: list[charts.Chart]) -> Report:
+    title = f"Audit of {words.counted(found['files'], 'transcript')}"
+    if not found["requests"]:
+        return Report(title, [])
+    replay = found["replay"]
+    days = _days(found["by_day"], "usd")
+    if replay:
+        days = [day | {"paid": day["paid"] - day["saved"]} for day in days]
     return Report(
-        f"Audit of {words.counted(found['files'], 'transcript')}",
-        figures,
-        [
-            *charts.days(days[-MOST_DAYS:], is_replay=bool(replay)),
-            *charts.requests(found["timeline"], "costliest"),
-            *charts.context(found["timeline"]),
+        title=title,
+        figures=tables.audit_figures(found) + (_replay_figures(replay) if replay else []),
+        charts=[
+            *charts.days(days, is_replay=bool(replay), at_api_prices=bool(found["api_equivalent_usd"])),
+            *of_a_session,
         ],
-        tables.of_audit(found),
-        replay["verdict"] if replay else "",
-        [change | {"worth": words.worth(change, found["advice_currency"])} for change in found["advice"]],
+        tables=tables.of_bill(found, most_days=None),
+        findings=findings.of(found),
+        verdict=replay["verdict"] if replay else "",
+        advice=[change | {"worth": words.worth(change, found["advice_currency"])} for change in found["advice"]],
     )
 
 
 def rolled_up(found: dict[str, Any]) -> Report:
-    days = [
-        {"day": row["day"], "paid": row["paid_usd"] or 0, "saved": row["saved_usd"] or 0} for row in found["by_day"]
-    ]
-    title = f"Rollup of {words.counted(found['files'], 'export')}"
-    return Report(title, tables.rollup_figures(found), charts.days(days[-366:]), tables.of_rollup(found))
+    return Report(
+        title=f"Rollup of {words.counted(found['files'], 'export')}",
+        figures=tables.rollup_figures(found),
+        charts=charts.days(_days(found["by_day"], "paid_usd")),
+        tables=tables.of_rollup(found),
+    )
 
 
 def write(report: Report, out: str | None) -> str:
@@ -145,10 +129,11 @@ def write(report: Report, out: str | None) -> str:
     loader = jinja2.FileSystemLoader(os.path.dirname(__file__))
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     text = environment.get_template("page.html").render(
-        report._asdict(), made=words.moment(time.time()), modelled=words.MODELLED
+        report._asdict(), made=words.moment(time.time()), modelled=words.MODELLED, most_rows=tables.MOST_ROWS
     )
     if not out:
         os.makedirs(paths.cache_folder(), mode=0o700, exist_ok=True)
-    with open(path := os.path.abspath(out or os.path.join(paths.cache_folder(), "report.html")), "wb") as file:
+    path = os.path.abspath(out or os.path.join(paths.cache_folder(), "report.html"))
+    with open(path, "wb") as file:
         file.write(text.encode(errors="backslashreplace"))
     return path

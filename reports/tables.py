@@ -18,15 +18,16 @@ class Table(NamedTuple):
 
 
 def _first(label: str, rows: Rows) -> str:
-    return label + f" ({MOST_ROWS} of {len(rows):,})" * (len(rows) > MOST_ROWS)
+    return f"{label} ({MOST_ROWS} of {len(rows):,})" if len(rows) > MOST_ROWS else label
 
 
-def costs(name: str, rows: Rows, label: str = "") -> Table:
-    label, shown = label or name.capitalize(), rows[-MOST_ROWS:] if name == "day" else rows[:MOST_ROWS]
+def costs(name: str, rows: Rows, label: str = "", most: int | None = MOST_ROWS) -> Table:
+    label = label or name.capitalize()
+    shown = (rows[::-1] if name == "day" else rows)[:most]
     cells: list[Sequence[str]] = [
         (row[name] or "unknown", f"{row['requests']:,}", words.dollars(row["usd"])) for row in shown
     ]
-    return Table(f"By {label.lower()}", (_first(label, rows), "Requests", "Cost"), cells)
+    return Table(f"By {label.lower()}", (_first(label, rows) if most else label, "Requests", "Cost"), cells)
 
 
 def causes(rows: Rows) -> Table:
@@ -37,7 +38,7 @@ def causes(rows: Rows) -> Table:
 def sessions(rows: Rows) -> Table:
     cells: list[Sequence[str]] = [
         (
-            f"{row['session_id'][:8]} {words.folder(row['workspace'])}",
+            " ".join(filter(None, [row["short_id"], words.folder(row["workspace"]), row.get("title")])),
             words.moment(row["last_at"])[:10],
             f"{row['turns']:,}",
             words.dollars(row["paid_usd"]),
@@ -65,29 +66,28 @@ def where_it_went(found: dict[str, Any]) -> list[Table]:
 
 
 def audit_figures(audit: dict[str, Any]) -> list[tuple[str, str]]:
-    unpriced = f", plus {words.counted(audit['unpriced_requests'], 'request')} of unknown price"
     return [
         ("Requests", f"{audit['requests']:,}"),
-        (
-            "Paid, at API prices",
-            words.dollars(audit["usd"]) + unpriced * bool(audit["unpriced_requests"] and audit["usd"]),
-        ),
+        *words.money_rows(audit | {"paid_usd": audit["usd"]}),
         ("Spent on cache rebuilds", words.dollars(sum(cause["usd"] for cause in audit["rebuilds_by_cause"]))),
     ]
 
 
-def of_audit(audit: dict[str, Any]) -> list[Table]:
+def of_bill(bill: dict[str, Any], most_days: int | None = MOST_ROWS) -> list[Table]:
     classes: list[Sequence[str]] = [
-        (words.TOKEN_NAMES[name], f"{count:,}", words.dollars(audit["usd_by_token_class"][name]))
-        for name, count in audit["tokens"].items()
+        (words.TOKEN_NAMES[name], f"{count:,}", words.dollars(bill["usd_by_token_class"][name]))
+        for name, count in bill["tokens"].items()
     ]
-    fees = [("Web searches", "", words.dollars(audit["fees_usd"]))] * bool(audit["fees_usd"])
+    if bill["fees_usd"]:
+        classes.append(("Web searches", "", words.dollars(bill["fees_usd"])))
     return [
-        Table("By kind of token", ("Kind of token", "Tokens", "Cost"), [*classes, *fees]),
-        *(costs(name, audit[f"by_{name}"]) for name in ("model", "project", "day")),
-        sessions(audit["sessions"]),
-        *where_it_went(audit),
-        causes(audit["rebuilds_by_cause"]),
+        sessions(bill["sessions"]),
+        costs("day", bill["by_day"], most=most_days),
+        costs("project", bill["by_project"]),
+        costs("model", bill["by_model"]),
+        Table("By kind of token", ("Kind of token", "Tokens", "Cost"), classes),
+        causes(bill["rebuilds_by_cause"]),
+        *where_it_went(bill),
     ]
 
 
@@ -95,23 +95,22 @@ def rollup_figures(rollup: dict[str, Any]) -> list[tuple[str, str]]:
     return [
         ("People", f"{len(rollup['by_person']):,}"),
         ("Requests", f"{rollup['requests']:,}"),
-        *words.money_rows(rollup),
+        *words.money_rows(rollup | {"api_equivalent_usd": 0}),
+        *([(words.COVERED, words.dollars(rollup["api_equivalent_usd"]))] if rollup["api_equivalent_usd"] else []),
     ]
 
 
 def of_rollup(rollup: dict[str, Any]) -> list[Table]:
     found = []
+    amounts = {"paid_usd": "Paid", "saved_usd": "Saved"}
+    if rollup["api_equivalent_usd"]:
+        amounts["api_equivalent_usd"] = "API-equivalent"
     for name in "person", "project", "model", "day":
         rows = rollup[f"by_{name}"]
         cells: list[Sequence[str]] = [
-            (
-                row[name] or "unknown",
-                f"{row['requests']:,}",
-                words.dollars(row["paid_usd"]),
-                words.dollars(row["saved_usd"]),
-            )
+            (row[name] or "unknown", f"{row['requests']:,}", *(words.dollars(row[amount]) for amount in amounts))
             for row in (rows[-MOST_ROWS:] if name == "day" else rows[:MOST_ROWS])
         ]
-        found.append(Table(f"By {name}", (_first(name.capitalize(), rows), "Requests", "Paid", "Saved"), cells))
+        found.append(Table(f"By {name}", (_first(name.capitalize(), rows), "Requests", *amounts.values()), cells))
     cells = [(row["cause"], row["person"], row["project"], words.dollars(row["usd"])) for row in rollup["avoidable"]]
     return [*found, Table("Largest avoidable costs", ("Cache rebuilt after", "Person", "Project", "Cost"), cells)]

@@ -25,7 +25,6 @@ _CAUSES = {
     "model_switch_usd": (turn.MODEL_SWITCH,),
     "changed_prefix_usd": (turn.CHANGED_HEAD, turn.CHANGED_SETTINGS, turn.LOADED),
 }
-_SUMS = "requests", "unpriced_requests", "paid_usd", "saved_usd"
 
 
 def rows(db: Connection, person: str, since: float, *, hash_projects: bool) -> list[dict[str, Any]]:
@@ -41,6 +40,7 @@ def rows(db: Connection, person: str, since: float, *, hash_projects: bool) -> l
     sums |= {name: f"round(total({part}), 6)" for name, part in dollars.items()}
     query = (
         f"SELECT date(slot * {SLOT}, 'unixepoch', 'localtime') AS day, workspace AS project, model, session, "
+        "coalesce(subscription, 0) AS api_equivalent, "
         f"{', '.join(f'{part} AS {name}' for name, part in sums.items())} FROM slots LEFT JOIN "
         "sessions ON id = session "
         "WHERE slot >= ? GROUP BY day, session, model HAVING sum(requests + pings) OR total(paid_usd)"
@@ -52,41 +52,71 @@ def rows(db: Connection, person: str, since: float, *, hash_projects: bool) -> l
         row["model"] = (
             words.folder(row["model"]) if row["model"].startswith("arn:") else row["model"]
         )  # it names an account
-        row["session"] += f" of {person}" * (row["session"] == turn.NO_SESSION)
+        if row["session"] == turn.NO_SESSION:
+            row["session"] += f" of {person}"
     return found
 
 
 def _merged(paths: list[str], progress: Callable[[int], object]) -> tuple[list[Line], list[str]]:
-    kept, problems, renamed = dict[str, Line](), [], set[tuple[str, ...]]()
-    empty, label = list[str](), cache(lambda name: unicodedata.normalize("NFC", name.strip()))  # macOS splits accents
+    kept: dict[str, Line] = {}
+    problems = []
+    renamed = set()
+    notes = []
+    unmarked = 0
+    label = cache(lambda name: unicodedata.normalize("NFC", name.strip()))  # macOS splits accents
     for path in paths:
         try:
             lines = export.read(path)
         except CacheLaneError as error:
             problems.append(str(error))
             continue
-        empty += [f"{path} holds no rows."] * (not lines)
+        if not lines:
+            notes.append(f"{path} holds no rows.")
+        elif lines[0].format != export.FORMAT:
+            unmarked += 1
         for line in lines:
-            line.person, line.project = label(line.person), label(line.project)
+            line.person = label(line.person)
+            line.project = label(line.project)
             other = kept.setdefault(key := f"{line.day} {line.model} {line.session}", line)
             if other is not line:
                 kept[key] = max(
-                    line, other, key=lambda one: (one.requests + one.pings, one.paid_usd, one.person, one.project)
+                    line,
+                    other,
+                    key=lambda one: (one.requests + one.pings, one.format, one.paid_usd, one.person, one.project),
                 )
                 if other.person != line.person:
                     renamed.add(tuple(sorted((line.person, other.person))))
         progress(1)
     if problems:
-        more = f"; and {len(problems) - 5} more" * (len(problems) > 5)
+        more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
         raise CacheLaneError(f"no total is shown, because of {'; '.join(problems[:5])}{more}")
-    return list(kept.values()), empty + [
+    if unmarked:
+        notes.append(
+            f"{words.counted(unmarked, 'export')} from 0.2.0 cannot mark a subscription's dollars, so those count as "
+            "paid. Export again to keep them apart."
+        )
+    return list(kept.values()), notes + [
         f"{a} and {b} exported the same sessions, which count once." for a, b in sorted(renamed)[:5]
     ]
 
 
+def _total(lines: list[Line], name: str) -> Any:
+    return round(sum(map(attrgetter(name), lines)), 6) + 0
+
+
 def _sums(lines: list[Line]) -> dict[str, Any]:
-    sums = {name: round(sum(map(attrgetter(name), lines)), 6) + 0 for name in _SUMS}
-    return sums | dict.fromkeys(("paid_usd", "saved_usd") if sums["unpriced_requests"] and not sums["paid_usd"] else ())
+    """What a subscription covered is no money that anyone paid or saved."""
+    billed = [line for line in lines if not line.api_equivalent]
+    sums = {name: _total(lines, name) for name in ("requests", "unpriced_requests")}
+    sums |= {name: _total(billed, name) for name in ("paid_usd", "saved_usd")}
+    sums["api_equivalent_usd"] = _total([line for line in lines if line.api_equivalent], "paid_usd")
+    if not sums["paid_usd"] and _total(billed, "unpriced_requests"):
+        sums |= {"paid_usd": None, "saved_usd": None}
+    return sums
+
+
+def _costliest_first(group: dict[str, Any]) -> tuple[float, float]:
+    return -(group["paid_usd"] or 0), -group["api_equivalent_usd"]
 
 
 def rollup(paths: list[str], progress: Callable[[int], object]) -> dict[str, Any]:
@@ -97,10 +127,11 @@ def rollup(paths: list[str], progress: Callable[[int], object]) -> dict[str, Any
     found["saved_share"] = round(found["saved_usd"] / plain, 4) if plain else 0.0
     for name in "person", "project", "model", "day":
         groups = [{name: label, **_sums(group)} for label, group in sorted(grouped(lines, attrgetter(name)).items())]
-        found[f"by_{name}"] = groups if name == "day" else sorted(groups, key=lambda group: -(group["paid_usd"] or 0))
+        found[f"by_{name}"] = groups if name == "day" else sorted(groups, key=_costliest_first)
+    billed = [line for line in lines if not line.api_equivalent]
     avoidable = [
         {"cause": cause, "person": person, "project": project, "usd": usd}
-        for (person, project), group in sorted(grouped(lines, attrgetter("person", "project")).items())
+        for (person, project), group in sorted(grouped(billed, attrgetter("person", "project")).items())
         for column, cause in AVOIDABLE.items()
         if (usd := round(sum(map(attrgetter(column), group)), 6))
     ]

@@ -2,30 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
 
-from cachelane.core import VERSION, CacheLaneError
+from cachelane.core import CacheLaneError
 from cachelane.core.config import Config
 from cachelane.core.models import ModelTable
 from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR, fingerprint
+from cachelane.history.recorded import Row
 from cachelane.planner import tuning
 from cachelane.planner.hands.overrides import TTL, WINDOW
 from cachelane.planner.session import Session
 from cachelane.planner.state import Knowledge
-from cachelane.reports import workers
-from cachelane.reports.history import History, Past
+from cachelane.reports.contents import History, Replay
 from cachelane.simulate.plugged import WithPlugin
 from cachelane.simulate.replay import Client, Measured, Outcome, Profile, script
-from cachelane.store import client_settings, database, files, paths
-from cachelane.store.memo import Memo
+from cachelane.store import client_settings, database
 
 SMALL_MODEL = "claude-haiku-5-5"
-_WORTH_SHARING_ROWS = 1500
 _TTLS = {"": 0, "5m": FIVE_MINUTES, "1h": ONE_HOUR}
 
 
@@ -63,20 +61,21 @@ class Trial:
     chars_per_token: float
 
 
-def _profile(setup: Setup, past: Past) -> Profile:
-    recorded = next((row.ttl for row in reversed(past.rows) if not row.agent and row.usage.written), FIVE_MINUTES)
+def _profile(setup: Setup, rows: list[Row], on_a_plan: bool | None) -> Profile:
+    recorded = next((row.ttl for row in reversed(rows) if not row.agent and row.usage.written), FIVE_MINUTES)
     # Older transcripts do not name the login, but only a subscription gets the 1-hour cache by default.
     subscription = next(
         guess
-        for guess in (setup.subscription, past.subscription, recorded == ONE_HOUR and not setup.has_key)
+        for guess in (setup.subscription, on_a_plan, recorded == ONE_HOUR and not setup.has_key)
         if guess is not None
     )
     ttl = recorded if setup.ttl is None else setup.ttl or (ONE_HOUR if subscription else FIVE_MINUTES)
     return Profile(subscription, ttl, setup.sub_agent_ttl, setup.window, setup.model)
 
 
-def _try(config: Config, models: ModelTable, setup: Setup, past: Past) -> bytes:
-    profile, rows = _profile(setup, past), [row for row in past.rows if setup.model or row.usd is not None]
+def _try(config: Config, models: ModelTable, setup: Setup, rows: list[Row], on_a_plan: bool | None) -> bytes:
+    profile = _profile(setup, rows, on_a_plan)
+    rows = [row for row in rows if setup.model or row.usd is not None]
     steps = script(rows, models, profile)
     own, agents = [step for step in steps if not step.row.agent], [step for step in steps if step.row.agent]
     fixed = (TTL,) * bool(setup.ttl) + (WINDOW,) * bool(setup.window)
@@ -126,36 +125,13 @@ def helped_sessions() -> set[str]:
         return set()
 
 
-def run(
-    history: History, config: Config, models: ModelTable, setup: Setup, progress: Callable[[int], object]
-) -> dict[str, Trial]:
-    """`progress` is told of each session's number of requests."""
+def replay(config: Config, models: ModelTable, setup: Setup) -> Replay:
     if setup.model and not models[setup.model].prices:
         raise CacheLaneError(f"{setup.model} has no price; add it to models.yaml")
-    terms = VERSION, fingerprint(repr(config.values)), files.stamp(paths.own(paths.MODELS)), setup
-    packed, stale = {}, {}
-    with Memo("replays") as memo:
-        for session, past in history.sessions.items():
-            stamp = repr(
-                (
-                    terms,
-                    len(past.rows),
-                    past.rows[0].id,
-                    past.rows[-1],
-                    sum([row.context for row in past.rows]),
-                    past.subscription,
-                )
-            )
-            if found := memo.get(session, stamp):
-                packed[session] = found
-                progress(len(past.rows))
-            else:
-                stale[id(past)] = session, stamp
-        jobs = sorted((history.sessions[session] for session, _ in stale.values()), key=lambda past: -len(past.rows))
-        is_worth_sharing = sum(len(past.rows) for past in jobs) > _WORTH_SHARING_ROWS
-        for past, found in workers.each(partial(_try, config, models, setup), jobs, share=is_worth_sharing):
-            session, stamp = stale[id(past)]
-            packed[session] = memo.put(session, stamp, found)
-            progress(len(past.rows))
+    terms = fingerprint(repr(config.values)), setup, Trial.__match_args__
+    return Replay(partial(_try, config, models, setup), repr(terms))
+
+
+def unpacked(history: History) -> dict[str, Trial]:
     unpack = msgspec.msgpack.Decoder(Trial).decode
-    return {session: unpack(packed[session]) for session in history.sessions}
+    return {session: unpack(history.replays[session]) for session in history.sessions}

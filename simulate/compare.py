@@ -13,6 +13,7 @@ from cachelane.core.models import ModelTable
 from cachelane.core.prompt import CHARS_PER_TOKEN, FIVE_MINUTES, ONE_HOUR
 from cachelane.core.usage import Usage
 from cachelane.formats import transcript
+from cachelane.history import recorded, sources
 from cachelane.planner.choose import Option
 from cachelane.planner.events import Cause
 from cachelane.planner.forecast.context import Context, Terms
@@ -21,7 +22,6 @@ from cachelane.planner.moves import prune
 from cachelane.planner.moves.situation import Request
 from cachelane.planner.session import Session
 from cachelane.planner.state import Knowledge, Plan
-from cachelane.simulate import recorded, sources
 from cachelane.simulate.plugged import WithPlugin
 from cachelane.simulate.proxied import Rebuilder, WithProxy
 from cachelane.simulate.replay import Client, Outcome, Profile, Step, script

@@ -15,11 +15,11 @@ from cachelane.core.models import COMPACTION_BUFFER, Model, ModelTable
 from cachelane.core.prompt import FIVE_MINUTES
 from cachelane.core.usage import NO_USAGE, Usage
 from cachelane.formats.transcript import BY_CHOICE, UNSAID
+from cachelane.history.recorded import Row
 from cachelane.planner import tuning
 from cachelane.planner.events import Cause
 from cachelane.planner.forecast.context import Context, Terms
 from cachelane.planner.state import MAIN
-from cachelane.simulate.recorded import Row
 
 _BY_CHOICE_BELOW = 150_000  # a smaller context was compacted because the user asked, unless the record says otherwise
 _FAMILIES = {"sonnet": "claude-sonnet-5-6", "haiku": "claude-haiku-4-5"}

@@ -115,6 +115,13 @@ def has_key(env: Mapping[str, str], *, has_helper: bool) -> bool:
     return bool(state.get("primaryApiKey")) and not env.get("CLAUDE_CODE_OAUTH_TOKEN")
 
 
+def is_logged_in_to_a_plan() -> bool:
+    """A guess, for transcripts that do not name their login."""
+    settings = personal()
+    has_account = "oauthAccount" in read(paths.claude_state()) or os.path.exists(paths.claude(".credentials.json"))
+    return not settings["has_key"] and (has_account or "CLAUDE_CODE_OAUTH_TOKEN" in settings["env"])
+
+
 def fetches_managed_settings() -> bool:
     return bool(read(paths.claude("remote-settings.json")))
 

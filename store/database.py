@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     T = TypeVar("T")
 
 APPLICATION_ID = 0x434C414E  # "CLAN"; the older tool of the same name sets none
-DAY, SLOT = 86400, 900  # every time zone's midnight falls between two quarter hours
+DAY = 86400
+SLOT = 900  # every time zone's midnight falls between two quarter hours
 SET_ASIDE = ".set-aside-"
 
 # Each total, and what one row of `turns` adds to it.
@@ -118,10 +119,18 @@ MIGRATIONS = [
                 -cache_write_1h, -output, -paid_usd, -saved_usd, -unpriced FROM slots)
         GROUP BY day, session, model HAVING sum(n) + sum(pings) > 0
     """,
+    # Every transcript is read again, which counts no reply twice.
+    """
+    ALTER TABLE turns ADD COLUMN searches INTEGER NOT NULL DEFAULT 0;
+    DROP TABLE transcripts;
+    CREATE TABLE transcripts (
+        path BLOB PRIMARY KEY, session TEXT, size INTEGER, changed_at INTEGER, prices INTEGER, position INTEGER,
+        mark INTEGER) WITHOUT ROWID
+    """,
 ]
 
 # SQLite refuses half a surrogate pair, which JSON and file names can both hold.
-sqlite3.register_adapter(str, lambda text: text.encode(errors="backslashreplace").decode())
+sqlite3.register_adapter(str, lambda text: text if text.isascii() else text.encode(errors="backslashreplace").decode())
 
 
 class NewerDatabase(CacheLaneError):
@@ -203,8 +212,9 @@ def _open_to_read(path: str) -> sqlite3.Connection:
     return memory
 
 
-def read(query: Callable[[sqlite3.Connection], T]) -> T:
-    path = paths.own(paths.DATABASE)
+def read(query: Callable[[sqlite3.Connection], T], path: str = "") -> T:
+    """By default from the user's own ledger."""
+    path = path or paths.own(paths.DATABASE)
     try:
         db = _open_to_read(path)
         try:
@@ -220,8 +230,9 @@ def read(query: Callable[[sqlite3.Connection], T]) -> T:
 class Writer:
     """A connection for writing, which outlasts the file being deleted, replaced or damaged."""
 
-    def __init__(self, timeout: float = 1) -> None:
-        self._path, self._timeout = paths.own(paths.DATABASE), timeout
+    def __init__(self, timeout: float = 1, path: str = "") -> None:
+        self._path = path or paths.own(paths.DATABASE)
+        self._timeout = timeout
         self._db: sqlite3.Connection | None = None
         self._inode: int | None = None
 
@@ -230,8 +241,9 @@ class Writer:
         return stamp[0] if stamp else None
 
     def _under_lock(self, action: Callable[[], None]) -> None:
-        paths.make_home()
-        held = files.lock(paths.own(paths.DATABASE_LOCK), self._timeout)
+        folder = os.path.dirname(self._path)
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+        held = files.lock(os.path.join(folder, paths.DATABASE_LOCK), self._timeout)
         if held is None:
             raise sqlite3.OperationalError("database is locked")
         try:
@@ -244,7 +256,8 @@ class Writer:
             for suffix in "-wal", "-shm":  # left by a deleted database
                 files.remove(self._path + suffix)
             os.close(os.open(self._path, os.O_CREAT | os.O_WRONLY, 0o600))
-        self._inode, db = self._current_inode(), _connect(self._path, self._timeout)
+        self._inode = self._current_inode()
+        db = _connect(self._path, self._timeout)
         try:
             version = _version(db, self._path)
             db.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL; PRAGMA journal_size_limit=8388608")

@@ -6,7 +6,8 @@ import json
 from sqlite3 import Connection, Row
 
 from cachelane.core import CacheLaneError
-from cachelane.store.stats import TOKENS, Scope
+from cachelane.store.scope import Scope
+from cachelane.store.stats import TOKENS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -170,7 +170,7 @@ def take_notice(db: Connection, now: float) -> str:
         db.execute("UPDATE readings SET noticed = 1 WHERE id = ?", (last["id"],))
         consumer = _main_consumer(window(db, kind, readings.fit(db), now) or {})
         return (
-            f"CacheLane: at this pace your {words.WINDOW_NAMES[kind]} limit runs out at "
+            f"CacheLane: at this pace your {words.window_name(kind)} limit runs out at "
             f"{words.clock(found['runs_out_at'], now)}, "
             f"before it resets at {words.clock(found['resets_at'], now)}. The largest user is {consumer}. "
             "/cachelane shows more."

@@ -78,7 +78,8 @@ def is_news(db: Connection, reading: Reading, at: float, *, fresh: bool) -> bool
 def add(db: Connection, session: str, readings: list[Reading], at: float, *, fresh: bool) -> bool:
     """Whether any of them was news."""
     db.execute(
-        "INSERT INTO sessions (id, subscription) VALUES (?, 1) ON CONFLICT DO UPDATE SET subscription = 1", (session,)
+        "INSERT INTO sessions (id, subscription) VALUES (?, 1) ON CONFLICT (id) DO UPDATE SET subscription = 1",
+        (session,),
     )
     news = [reading for reading in readings if is_news(db, reading, at, fresh=fresh)]
     sums = ", ".join(f"total({part})" for part in WEIGHED.values())
@@ -93,15 +94,13 @@ def add(db: Connection, session: str, readings: list[Reading], at: float, *, fre
     return bool(news)
 
 
-def tally(db: Connection, turn: int, sign: int) -> None:
-    """A turn can be recorded after the reading that it led to."""
-    parts = ", ".join(
-        f"{name} = {name} + :sign * (SELECT {part} FROM turns WHERE id = :id)" for name, part in WEIGHED.items()
-    )
+def recount(db: Connection, first: float, last: float) -> None:
+    """Turns between these times were recorded after the readings that they led to."""
+    sums = ", ".join(f"total({part})" for part in WEIGHED.values())
     db.execute(
-        f"UPDATE readings SET requests = requests + :sign, {parts} WHERE id IN (SELECT readings.id FROM turns "
-        f"CROSS JOIN readings WHERE turns.id = :id AND readings.at >= turns.at AND since < turns.at)",
-        {"id": turn, "sign": sign},
+        f"UPDATE readings SET ({', '.join(WEIGHED)}, requests) = (SELECT {sums}, count(*) FROM turns "
+        f"WHERE turns.at > since AND turns.at <= readings.at AND {ON_A_PLAN}) WHERE at >= ? AND since < ?",
+        (first, last),
     )
 
 

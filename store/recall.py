@@ -7,7 +7,10 @@ from collections.abc import Iterable
 from sqlite3 import Connection
 
 FrozenRow = tuple[str, str, str, object]  # kind, tool-use id, SHA-256 of the input, and the recipe
-LESSONS, DAMAGE, HABITS = "lessons ", "damage ", "habits"
+LESSONS = "lessons "
+DAMAGE = "damage "
+HABITS = "habits"
+TRIMMED_UNTIL = "trimmed_until"
 
 
 def learned(db: Connection, key: str) -> bytes | None:

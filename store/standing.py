@@ -69,7 +69,7 @@ def _why_no_plugin(layers: Layers, env: Mapping[str, str]) -> str:
     if client_settings.is_on(env.get("CLAUDE_CODE_SIMPLE")):
         return "mods cannot load, because CLAUDE_CODE_SIMPLE is set"
     is_lost = set(enabled) == {PLUGIN_ID} and not os.path.isdir(paths.claude(*paths.PLUGIN))
-    return f"its folder {paths.claude(*paths.PLUGIN)} is gone" * is_lost
+    return f"its folder {paths.claude(*paths.PLUGIN)} is gone" if is_lost else ""
 
 
 def _last_heard(folder: str) -> tuple[dict[str, Any], float]:
@@ -184,26 +184,29 @@ class Standing:
         return self.config.problem
 
     @property
-    def hands(self) -> str:
+    def running(self) -> str:
         running = []
+        if not self.no_plugin and self.report:
+            running.append(f"the plugin (in Claude Code {self.report.get('version') or 'of unknown version'})")
+        elif not self.no_plugin:
+            running.append("the plugin (not heard from yet)")
+        if not self.no_proxy:
+            upstream = self.config.upstream if _record().get("keep_base_url") else self.upstream
+            running.append(f"the proxy (to {upstream})")
+        if self.has_hooks:
+            running.append("the hooks")
+        return ", ".join(running)
+
+    @property
+    def hands(self) -> str:
         missing = []
         if self.no_plugin == SILENT:
             missing.append(f" No plugin: {SILENT}; `cachelane doctor` names the fix.")
         elif self.no_plugin:
             missing.append(f" No plugin: {self.no_plugin}.")
-        elif self.report:
-            running.append(f"the plugin (in Claude Code {self.report.get('version') or 'of unknown version'})")
-        else:
-            running.append("the plugin (not heard from yet)")
         if self.no_proxy:
             missing.append(f" No proxy: {self.no_proxy}.")
-        else:
-            running.append(
-                f"the proxy (to {self.config.upstream if _record().get('keep_base_url') else self.upstream})"
-            )
-        if self.has_hooks:
-            running.append("the hooks")
-        return f"Runs here: {', '.join(running)}.{''.join(missing)}" if running else f"Nothing runs here.{missing[0]}"
+        return f"Runs here: {self.running}.{''.join(missing)}" if self.running else f"Nothing runs here.{missing[0]}"
 
     def switches(self, also_off: Mapping[str, str] | None = None) -> list[str]:
         """Two lines: what is on, and what is off and why."""

@@ -8,10 +8,11 @@ from typing import Any
 from cachelane.core import VERSION
 from cachelane.store import recall, stats
 from cachelane.store.database import DAY
+from cachelane.store.scope import Scope
 
 
 def payload(db: Connection, now: float) -> dict[str, Any]:
-    week = stats.summary(db, stats.Scope(since=now - 7 * DAY))
+    week = stats.summary(db, Scope(since=now - 7 * DAY))
     ratios = {name: round(week[name], 2) for name in ("savings_ratio", "cache_hit_ratio", "fallback_ratio")}
     return {"version": VERSION} | ratios
 

@@ -58,7 +58,8 @@ def reply(data):
 def transcript(data):
     from cachelane.core.models import Model, ModelTable
     from cachelane.formats.transcript import Reader
-    from cachelane.simulate import recorded, replay
+    from cachelane.history import recorded
+    from cachelane.simulate import replay
 
     reader, models = Reader(), ModelTable(m=Model())
     found = recorded.scan(reader, reader.steps(data.split(b"\n")), models, "", None)

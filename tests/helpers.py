@@ -19,6 +19,7 @@ from cachelane.simulate.api import CLEARED, Api, blocks_of
 from cachelane.simulate.chat import Chat
 from cachelane.store import config as configs
 from cachelane.store import database, link, paths, recall, stats
+from cachelane.store.scope import Scope
 
 ROOT = Path(__file__).resolve().parent.parent
 OLDER = "claude-opus-4-8"  # does not check prefixes
@@ -59,7 +60,7 @@ def set_config(changes):
 
 
 def totals():
-    return database.read(lambda db: stats.summary(db, stats.Scope()))
+    return database.read(lambda db: stats.summary(db, Scope()))
 
 
 def stood_down():

@@ -13,6 +13,7 @@ from cachelane.core.usage import Usage
 from cachelane.proxy import memory
 from cachelane.store import config as configs
 from cachelane.store import database, ledger, paths, recall, stats
+from cachelane.store.scope import Scope
 from tests.helpers import OLDER, clearing, cli, cli_json, set_config, totals, write
 
 DAY = 86400
@@ -142,7 +143,7 @@ def test_since_is_exact_across_whole_and_partial_days():
     times = [1_800_000_000 + hour * 3600 for hour in range(100)]
     add_turns(times).close()
     for since in 0, times[7] + 1, times[40], times[40] // DAY * DAY, times[-1] + 1:
-        counted = database.read(lambda db, since=since: stats.summary(db, stats.Scope(since=since)))["turns"]
+        counted = database.read(lambda db, since=since: stats.summary(db, Scope(since=since)))["turns"]
         assert counted == sum(at >= since for at in times)
 
 

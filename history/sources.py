@@ -1,4 +1,4 @@
-"""Finds the transcripts that a command was pointed at, and reads one."""
+"""Reads one transcript from the disk."""
 
 from __future__ import annotations
 
@@ -9,18 +9,25 @@ from cachelane.core import CacheLaneError
 from cachelane.core.models import ModelTable
 from cachelane.formats import transcript
 from cachelane.formats.transcript import Reader, Step
-from cachelane.simulate import recorded
+from cachelane.history import recorded
+from cachelane.store import transcripts
 
 Progress = Callable[[int], object]  # told of each stretch of bytes read
 
 
-def _lines(path: str, reader: Reader, progress: Progress) -> Iterator[bytes]:
+def session_named_by(path: str) -> str:
+    return os.path.basename(transcripts.family(path)).encode(errors="backslashreplace").decode()
+
+
+def lines(path: str, reader: Reader, progress: Progress, start: int = 0) -> Iterator[bytes]:
     """An archive that is cut short counts as one torn line, after all that it does hold."""
     import lzma
 
-    size, told = os.path.getsize(path), 0
+    size = os.path.getsize(path)
+    told = start
     with transcript.open_lines(path) as file:
         try:
+            file.seek(start)
             for number, line in enumerate(transcript.lines_of(file), 1):
                 yield line
                 if not number % 4096:
@@ -37,8 +44,7 @@ def read(
 ) -> recorded.Recorded:
     reader = Reader()
     try:
-        return recorded.scan(
-            reader, reader.steps(_lines(path, reader, progress)), models, transcript.agent_type(path), keep
-        )
+        steps = reader.steps(lines(path, reader, progress))
+        return recorded.scan(reader, steps, models, session_named_by(path), keep)
     except OSError as error:
         raise CacheLaneError(f"{path} cannot be read: {error.strerror}") from error
