@@ -281,7 +281,9 @@ class Compact:
 
 @dataclass(slots=True)
 class Look:
-    """Show the main thread's history now, and change nothing."""
+    """Show this thread's history now, and change nothing."""
+
+    agent: str = ""
 
 
 @dataclass(slots=True)

@@ -35,7 +35,7 @@ class Pruning:
     seen_refetches: float = 0
     seen_returning: int = 0
     seen_at_request: int = -1
-    declined_at: int = 0  # the size at which a prune of the warm history last turned out not to pay
+    is_being_weighed: bool = False  # the rows were asked for, to see whether a prune in mid-turn pays
     prompts_fit: bool = False  # all of them, after a summary
     last_request: int | None = None  # before the last prune
     pending: Pending | None = None
@@ -81,5 +81,4 @@ class Pruning:
         self.seen_left = size
         self.seen_refetches = 0
         self.seen_returning = 0
-        self.declined_at = 0
         return pending.calls

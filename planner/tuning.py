@@ -84,8 +84,6 @@ IDLE_COMPACTION_SECONDS, IDLE_COMPACTION_TOKENS = 54 * 60, 200_000
 SMALLEST_PRUNE = 10_000
 # Requests. Claude Code ends a turn in which it has compacted three times, each within three requests of the last.
 REQUESTS_BETWEEN_PRUNES = 5
-# Times the size at which a prune was declined. Claude Code shows each such attempt, so the next one waits until then.
-GROWTH_AFTER_DECLINING = 1.2
 # Share of a context. If a prune leaves no more than this, it takes the place of a summary.
 ENOUGH_FREED = 0.6
 # Times the tokens freed. Once a context has grown by this much, they would have gone in a later prune anyway.

@@ -218,8 +218,8 @@ def answer(orders: list[events.Order], recall_tool: object = None) -> dict[str, 
                 said |= {"do": "ping", "prompt": PING_PROMPT, "agent": agent, "max_tokens": 1 if is_short else None}
             case events.Compact():
                 said["do"] = "compact"
-            case events.Look():
-                said["look"] = True
+            case events.Look(agent):
+                said |= {"look": True, "agent": agent}
             case events.AskForHistory(agent):
                 said |= {"prune": True, "agent": agent}
             case events.ReplaceHistory():

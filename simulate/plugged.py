@@ -58,7 +58,9 @@ class WithPlugin(Client):
         self, role: Role, agent: str, model: Model, usage: Usage, at: float, calls: tuple[str, ...] = ()
     ) -> None:
         facts = Facts(selected=model.name)
-        self.tell(events.Replied(at, facts, role, agent, model.name, Billed(usage, usage.prompt), calls))
+        for order in self.tell(events.Replied(at, facts, role, agent, model.name, Billed(usage, usage.prompt), calls)):
+            if isinstance(order, events.Look):
+                self._consult(agent, self._terms[agent], at, Cause.LOOK)
 
     def play(self, steps: Sequence[Step]) -> Outcome:
         if not steps:

@@ -32,7 +32,7 @@ if (folder / "away").exists():
 event |= {name: event[name] + ahead for name in ("at", "began_at") if name in event}
 answer = json.loads(subprocess.check_output(command, input=json.dumps(event).encode()))
 if event["event"] == "reply" and (folder / "cold only").exists():
-    answer.pop("prune", None)
+    answer.pop("look", None)
 if answer.get("wake_at"):
     due = answer["wake_at"]
     answer["wake_at"] = time.time() + 0.3

@@ -48,7 +48,7 @@ class Client:
         said = self.rig.event(event, self.session, **known | fields)
         self.answer |= said
         if said.get("look"):
-            return said | self.tell("history", cause="look", messages=self.rows)
+            return said | self.tell("history", cause="look", agent=said["agent"], messages=self.rows)
         self._owes_history = self._owes_history or "prune" in said
         self.env = {name: value for name, value in (self.env | said.get("env", {})).items() if value}
         return said

@@ -12,7 +12,7 @@ PINNED = {
         "one_hour": -5.1,
         "best_free_setting": 0.0,
         "prune_every_turn": -44.1,
-        "cachelane": 61.1,
+        "cachelane": 58.8,
         "clairvoyant": 72.6,
     },
     "claude-opus-5-6 subscription": {
@@ -20,7 +20,7 @@ PINNED = {
         "one_hour": 0.0,
         "best_free_setting": 0.0,
         "prune_every_turn": -76.7,
-        "cachelane": 55.2,
+        "cachelane": 55.0,
         "clairvoyant": 70.7,
     },
     "claude-opus-4-8 key": {
@@ -28,7 +28,7 @@ PINNED = {
         "one_hour": -4.4,
         "best_free_setting": 0.0,
         "prune_every_turn": -18.8,
-        "cachelane": 58.8,
+        "cachelane": 58.7,
         "clairvoyant": 75.4,
     },
 }

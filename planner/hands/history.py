@@ -16,6 +16,7 @@ from cachelane.planner.events import (
     Facts,
     GuideSummary,
     KeepPrompts,
+    Look,
     Notice,
     Order,
     ReplaceHistory,
@@ -55,24 +56,33 @@ class Histories:
         options = prune_history.options(outlook, effect, still_cached, mid_turn=mid_turn)
         return choose(self._view.budget(at, plain), leave, options).what
 
-    def before_request(self, agent: str, facts: Facts, at: float, *, mid_turn: bool, cold: bool = False) -> list[Order]:
-        """Asks for the history if a prune looks worth it. The rows themselves then settle the matter."""
+    def _seems_to_pay(self, agent: str, facts: Facts, at: float, *, mid_turn: bool, cold: bool = False) -> bool:
         thread = self._books.thread(agent)
         size = thread.size if mid_turn or facts.size is None else facts.size
         if not self._view.may_prune(thread, at) or thread.compacted or size < tuning.SMALLEST_PRUNE:
-            return []
+            return False
         outlook = self._outlook(agent, thread, "" if mid_turn else facts.model, size, at)
-        cold = cold or (not mid_turn and self._is_cold(agent, thread, facts, at))
         if size >= outlook.compacts_at:  # the client is about to ask by itself, and may need a summary
-            return []
-        declined_at = thread.pruning.declined_at
-        if not cold and declined_at <= size < declined_at * tuning.GROWTH_AFTER_DECLINING:
-            return []
-        pays = self._pays(thread, outlook, thread.pruning.estimate(size), at, cold=cold, mid_turn=mid_turn)
-        return [AskForHistory(agent)] if pays else []
+            return False
+        cold = cold or (not mid_turn and self._is_cold(agent, thread, facts, at))
+        return self._pays(thread, outlook, thread.pruning.estimate(size), at, cold=cold, mid_turn=mid_turn)
+
+    def before_request(self, agent: str, facts: Facts, at: float, *, mid_turn: bool, cold: bool = False) -> list[Order]:
+        """Asks for the history if a prune looks worth it. The rows themselves then settle the matter."""
+        return [AskForHistory(agent)] if self._seems_to_pay(agent, facts, at, mid_turn=mid_turn, cold=cold) else []
+
+    def while_tools_run(self, agent: str, facts: Facts, at: float) -> list[Order]:
+        """The client shows a prune that is declined, so where there is time, the rows are seen first."""
+        pruning = self._books.thread(agent).pruning
+        pruning.is_being_weighed = self._seems_to_pay(agent, facts, at, mid_turn=True)
+        return [Look(agent)] if pruning.is_being_weighed else []
 
     def consulted(self, event: Consulted, *, is_as_we_left_it: bool) -> list[Order]:
         thread = self._books.thread(event.agent)
+        if event.cause is Cause.LOOK and thread.pruning.is_being_weighed:
+            thread.pruning.is_being_weighed = False
+            self._prune(thread, event)
+            return self.before_request(event.agent, event.facts, event.at, mid_turn=True)
         if event.cause in (Cause.LOOK, Cause.PRUNE):
             return self._prune(thread, event)
         is_ordered = event.cause is Cause.PLUGIN
@@ -128,7 +138,6 @@ class Histories:
         if event.cause is Cause.LOOK:
             return []
         if not selection or not self._is_worth_it(thread, event, outlook, effect):
-            thread.pruning.declined_at = size
             return []
         return self._replace(thread, event, selection, outlook.size, effect)
 

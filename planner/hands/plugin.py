@@ -168,7 +168,7 @@ class PluginHand:
         if event.agent == MAIN:
             orders += self._overrides.window_after_reply(event.at, mid_turn=bool(event.calls))
         if event.calls:
-            orders += self._histories.before_request(event.agent, event.facts, event.at, mid_turn=True)
+            orders += self._histories.while_tools_run(event.agent, event.facts, event.at)
         return orders
 
     def printed(self, event: events.Printed) -> list[Order]:

@@ -1,7 +1,7 @@
 // Every compaction is put to the planner before it starts, and reported once it has ended.
 import { attempt, heard } from './client.js'
-import { describeHistory, missingFrom, rowsFor, withPrompts } from './history.js'
-import { report, seconds, summaryOrder, tell } from './link.js'
+import { missingFrom, rowsFor, withPrompts } from './history.js'
+import { report, seconds, showHistory, summaryOrder, tell } from './link.js'
 import { disarm, isArmedFor, mayBeOurDoing, notePastTheEcho } from './pruning.js'
 import { expectCopies } from './screen.js'
 
@@ -53,16 +53,6 @@ async function summarise($, e, next, cause, { instructions, keep = [] }) {
   return { ...result, messages: withPrompts(result.messages, keep, e.messages) }
 }
 
-function consult($, e, cause) {
-  const agent = e.agentId
-  return tell($, 'history', async () => ({
-    ...(await describeHistory($, agent, e.messages)),
-    cause,
-    agent,
-    agent_has_recall: !agent || heard.agentsWithRecall.has(agent),
-  }))
-}
-
 function replaced(e, answer) {
   const messages = rowsFor(answer.messages, e.messages)
   mustStay.set(e.agentId, answer.must_stay ?? [])
@@ -75,7 +65,7 @@ async function prune($, e) {
   pruning.add(e.agentId)
   await disarm($, e.agentId ?? '')
   notePastTheEcho(e.agentId ?? '')
-  const answer = await consult($, e, 'prune')
+  const answer = await showHistory($, 'prune', e.agentId, e.messages)
   const result = answer.messages ? replaced(e, answer) : SILENTLY
   pruning.delete(e.agentId)
   return result
@@ -89,7 +79,7 @@ export async function onCompact($, e, next, isInTurn) {
   }
   if (e.trigger === 'precompute') return next(e)
   const cause = causeOf(e, isInTurn)
-  const answer = await consult($, e, cause)
+  const answer = await showHistory($, cause, e.agentId, e.messages)
   if (answer.messages && cause !== 'user') return replaced(e, answer)
   if (cause === 'plugin' && (answer.cancel || answer.step_aside)) {
     await report($, 'compaction', e.agentId, { outcome: 'skipped' })

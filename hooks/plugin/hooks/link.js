@@ -1,5 +1,5 @@
 // Sends events to `cachelane hook event`, one at a time, and keeps the standing orders in its answers.
-import { attempt, facts } from './client.js'
+import { attempt, facts, heard } from './client.js'
 import { COMMAND, EVENT } from './command.js'
 import { describeHistory } from './history.js'
 import { cancelPrunes, orderPrune } from './pruning.js'
@@ -50,13 +50,18 @@ async function carryOutSummary($) {
   await report($, 'compaction', undefined, { outcome: 'skipped' })
 }
 
-function look($) {
-  return tell($, 'history', async () => ({ cause: 'look', ...(await describeHistory($, '', await $.session.messages())) }))
+export function showHistory($, cause, agent, rows) {
+  return tell($, 'history', async () => ({
+    ...(await describeHistory($, agent, rows ?? (await $.session.messages(agent ? { agentId: agent } : undefined)))),
+    cause,
+    agent,
+    agent_has_recall: !agent || heard.agentsWithRecall.has(agent),
+  }))
 }
 
 async function wake($) {
   const answer = await tell($, 'wake')
-  if (answer.look) await look($)
+  if (answer.look) await showHistory($, 'look')
   if (answer.do === 'ping') await carryOutPing($, answer)
   if (answer.do === 'compact') await carryOutSummary($)
 }

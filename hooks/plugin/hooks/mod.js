@@ -2,7 +2,7 @@
 import { RECALL, aboutReply, attempt, heard, setup } from './client.js'
 import { COMMAND } from './command.js'
 import { checkPrune, onCompact, onCompactFailure, onPreCompact } from './compaction.js'
-import { report, seconds, send, standing, stepAside, tell } from './link.js'
+import { report, seconds, send, showHistory, standing, stepAside, tell } from './link.js'
 import { recollect, remember } from './memory.js'
 import { noteCommands, storeResult } from './output.js'
 import { armIfOrdered, disarm, forgetCalls, noteCalls, notePastTheEcho, noteResults } from './pruning.js'
@@ -93,7 +93,8 @@ async function* onStep($, e, next) {
     usage: step.usage,
     calls: step.toolUses.map(({ name }) => name),
   })
-  attempt(() => $.session.waitUntil(told))
+  const looked = told.then(answer => answer.look && showHistory($, 'look', e.agentId))
+  attempt(() => $.session.waitUntil(looked))
   return step
 }
 
