@@ -155,7 +155,8 @@ def _stats(db: Connection, options: Namespace) -> tuple[dict[str, Any], list[str
     asked = vars(options)
     by = asked.get("by")
     scope = scope_of(db, options, "all" if by else "session")
-    if scope.session == "" and not options.json and not asked.get("scope"):  # no session here, so say something of use
+    is_widened = scope.session == "" and not options.json and not asked.get("scope")
+    if is_widened:
         scope.session = None
     found = stats.summary(db, scope)
     if by:
@@ -168,6 +169,8 @@ def _stats(db: Connection, options: Namespace) -> tuple[dict[str, Any], list[str
     if scope.session and not is_opened:
         found["title"] = session_names(db, scope.session)[1]
     lines = summary_lines(found, limits.standings(db, time.time()) if found["api_equivalent"] else {})
+    if is_widened and found["turns"]:
+        lines.insert(0, "Nothing is recorded yet for this project.")
     if found.get("rows"):
         lines += _breakdown_lines(db, str(by), found["rows"])
     if is_opened:

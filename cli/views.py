@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sqlite3
 import sys
 
@@ -25,6 +26,8 @@ def take_in(found: transcripts.Found, ledger: str = "") -> None:
         return
     try:
         from cachelane.history import intake
+
+        gc.set_threshold(50_000)  # it makes many objects, and few cycles
 
         with progress.bar("Reading your history", backlog.bytes_in(unread)) as advance:
             intake.take_in(unread, advance, ledger)

@@ -52,6 +52,10 @@ def _per_million_for_prompt(prices: Prices, usage: Usage) -> float:
     )
 
 
+def _dollars(per_million_for_prompt: float, prices: Prices, usage: Usage) -> float:
+    return (per_million_for_prompt + usage.output * prices.output) / 1e6 + usage.searches * SEARCH_FEE
+
+
 class Tariff(NamedTuple):
     """Dollars at API prices. With `weights`, a plan's quota instead, in dollars' worth of uncached input."""
 
@@ -62,8 +66,7 @@ class Tariff(NamedTuple):
         if self.weights:
             tokens = quota(self.weights, usage.input + usage.written, usage.cache_read, usage.output)
             return tokens * prices.input / 1e6
-        per_million = _per_million_for_prompt(prices, usage) + usage.output * prices.output
-        return per_million / 1e6 + usage.searches * SEARCH_FEE
+        return _dollars(_per_million_for_prompt(prices, usage), prices, usage)
 
     def worth(self, bill: Bill, at: float) -> float:
         return sum([times * self.price(model, usage, at) for model, usage, times in bill.charges])
@@ -78,10 +81,12 @@ def input_token_price(model: Model, usage: Usage, at: float) -> float:
     return model.prices_for(usage, at).input / 1e6
 
 
-def quote(model: Model, usage: Usage, at: float) -> tuple[float, float]:
-    """The dollars for one uncached input token of this request, and its whole prompt counted in such tokens."""
+def quote(model: Model, usage: Usage, at: float) -> tuple[float | None, float, float]:
+    """A request's dollars, those for one uncached input token, and its whole prompt counted in such tokens."""
     prices = model.prices_for(usage, at)
-    return prices.input / 1e6, _per_million_for_prompt(prices, usage) / prices.input
+    prompt = _per_million_for_prompt(prices, usage)
+    usd = _dollars(prompt, prices, usage) if model.prices else None
+    return usd, prices.input / 1e6, prompt / prices.input
 
 
 def prompt_price(model: Model, usage: Usage, at: float) -> float:

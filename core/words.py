@@ -118,7 +118,7 @@ def summary_rows(summary: dict[str, Any]) -> list[tuple[str, str]]:
         "Requests given cache markers": summary["events"]["cache_injected"],
         "Requests passed on unplanned": summary["fallbacks"],
     }
-    return rows + [(name, f"{count:,}") for name, count in counts.items() if count or name == "Pings"]
+    return rows + [(name, f"{count:,}") for name, count in counts.items() if count]
 
 
 def clock(at: float, now: float) -> str:

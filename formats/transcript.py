@@ -7,15 +7,17 @@ from __future__ import annotations
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from datetime import datetime
-from typing import IO, Any
+from functools import partial
+from typing import IO, Annotated, Any, Literal
 
 import msgspec
 from msgspec import Raw, Struct
 
 from cachelane.core.prompt import Block, read_block
-from cachelane.core.usage import Billed, as_object, declined_in, read_billed, refusal_of
+from cachelane.core.usage import MOST_TOKENS, Billed, Usage, as_object, declined_in, read_billed, refusal_of
 from cachelane.formats.listings import Listings
 
 LONGEST_LINE = 128 << 20  # no request can be larger
@@ -78,6 +80,44 @@ class _Record(Struct, gc=False):
     data: Raw = _NOTHING
 
 
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=MOST_TOKENS)]
+
+
+class _Tiers(Struct, gc=False):
+    ephemeral_5m_input_tokens: _Count = 0
+    ephemeral_1h_input_tokens: _Count = 0
+
+
+class _ServerTools(Struct, gc=False):
+    web_search_requests: _Count = 0
+
+
+class _Attempt(Struct, gc=False):
+    type: Literal["message"]
+
+
+class _UsualUsage(Struct, gc=False):
+    """The form that nearly every reply's usage has. It is read four times as fast as a form that is not known."""
+
+    cache_creation: _Tiers
+    input_tokens: _Count = 0
+    cache_read_input_tokens: _Count = 0
+    cache_creation_input_tokens: _Count = 0
+    output_tokens: _Count = 0
+    speed: str | None = None
+    inference_geo: str | None = None
+    server_tool_use: _ServerTools | None = None
+    iterations: Annotated[list[_Attempt], msgspec.Meta(max_length=1)] | None = None
+
+    def billed(self) -> Billed:
+        long = self.cache_creation.ephemeral_1h_input_tokens
+        short = max(self.cache_creation.ephemeral_5m_input_tokens, self.cache_creation_input_tokens - long)
+        counts = self.input_tokens, self.cache_read_input_tokens, short, long, self.output_tokens
+        searches = self.server_tool_use.web_search_requests if self.server_tool_use else 0
+        usage = Usage._make((*counts, self.speed == "fast", self.inference_geo == "us", searches))
+        return Billed(usage, self.input_tokens + self.cache_read_input_tokens + short + long)
+
+
 class _Progress(Struct, gc=False):
     agentId: str | None = None
     message: _Record | str | None = None
@@ -134,7 +174,9 @@ class _Thread:
         self.compacted = ""
 
 
-_read_record, _read_progress = msgspec.json.Decoder(_Record).decode, msgspec.json.Decoder(_Progress).decode
+_read_record = msgspec.json.Decoder(_Record).decode
+_read_progress = msgspec.json.Decoder(_Progress).decode
+_read_usual_usage = msgspec.json.Decoder(_UsualUsage).decode
 _read_usage = msgspec.json.Decoder(dict[str, Any]).decode
 
 
@@ -147,8 +189,7 @@ def open_lines(path: str) -> IO[bytes]:
 
 
 def lines_of(file: IO[bytes]) -> Iterator[bytes]:
-    while line := file.readline(LONGEST_LINE):
-        yield line
+    return iter(partial(file.readline, LONGEST_LINE), b"")
 
 
 def agent_type(path: str) -> str:
@@ -172,11 +213,9 @@ def read_blocks(role: str, parts: list[Part]) -> list[Block]:
 
 
 def _parts(content: list[Part] | str | None) -> list[Part]:
-    return (
-        [Part("text", text=Raw(msgspec.json.encode(content)))]
-        if isinstance(content, str) and content
-        else content or []
-    )
+    if type(content) is list:
+        return content
+    return [Part("text", text=Raw(msgspec.json.encode(content)))] if content else []
 
 
 def _leniently(line: bytes) -> _Record:
@@ -203,7 +242,7 @@ class Reader:
         self.subscription: bool | None = None
         self.listings = Listings()
         self._head = ""
-        self._threads: dict[str, _Thread] = {}
+        self._threads = defaultdict[str, _Thread](_Thread)
 
     def steps(self, lines: Iterable[bytes]) -> Iterator[Step]:
         """A reply that is written again later, as a resume can do, comes again with the same id."""
@@ -223,19 +262,18 @@ class Reader:
                 yield finished
         yield from (thread.step for thread in self._threads.values() if thread.step)
 
-    def _thread(self, agent: str) -> _Thread:
-        return self._threads.get(agent) or self._threads.setdefault(agent, _Thread())
-
     def _read(self, record: _Record, line: bytes, agent: str) -> Step | None:
         kind = record.type
         if record.copyOf:
-            self._thread(agent).compacted = BY_PRUNING
+            self._threads[agent].compacted = BY_PRUNING
             return None
         if kind == "assistant":
             return self._read_reply(record, record.message, agent, line)  # type: ignore[arg-type]
         if kind == "user":
-            thread, content = self._thread(agent), record.message.content  # type: ignore[union-attr]
-            thread.added += () if record.isCompactSummary and thread.compacted else _parts(content)
+            thread = self._threads[agent]
+            content = record.message.content  # type: ignore[union-attr]
+            if not (record.isCompactSummary and thread.compacted):
+                thread.added += _parts(content)
             thread.asked_at = record.timestamp or ""
             if isinstance(content, str) and "<command-name>" in content:
                 self.listings.used.update(f"skill {name}" for name in _COMMAND.findall(content))
@@ -244,8 +282,10 @@ class Reader:
                 self._read_progress(record, line) if b'"agent_progress"' in line or b'"input_tokens"' in line else None
             )
         elif record.subtype == "compact_boundary":
-            trigger, thread = as_object(json.loads(line).get("compactMetadata")).get("trigger"), self._thread(agent)
-            thread.added, thread.compacted = [], trigger if trigger in (BY_CHOICE, BY_SIZE) else UNSAID
+            trigger = as_object(json.loads(line).get("compactMetadata")).get("trigger")
+            thread = self._threads[agent]
+            thread.added = []
+            thread.compacted = trigger if trigger in (BY_CHOICE, BY_SIZE) else UNSAID
         elif kind == "attachment":
             if self._reads_listings:
                 self.listings.read_attachment(line)
@@ -285,7 +325,7 @@ class Reader:
     def _read_reply(self, record: _Record, message: _Message, agent: str, line: bytes) -> Step | None:
         if message.model == "<synthetic>":  # an error that the client wrote as a reply
             return None
-        thread = self._thread(agent)
+        thread = self._threads[agent]
         identity = message.id or record.uuid or ""
         parts = _parts(message.content)
         step = thread.step
@@ -326,6 +366,11 @@ class Reader:
 
     @staticmethod
     def _billed(message: _Message, reply: list[Part]) -> Billed:
+        if message.model and message.stop_reason != "refusal":
+            try:
+                return _read_usual_usage(message.usage).billed()
+            except msgspec.ValidationError:
+                pass
         usage = _read_usage(message.usage)
         for name in _COUNTS:
             if type(usage.get(name) or 0) is not int or not message.model:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import marshal
 import os
 import time
 import zlib
@@ -13,7 +14,6 @@ from sqlite3 import Connection
 from typing import NamedTuple
 
 from cachelane.core import CacheLaneError
-from cachelane.core.bill import quote
 from cachelane.core.models import ModelTable
 from cachelane.formats import transcript
 from cachelane.history import backlog, recorded, sources, workers
@@ -23,7 +23,8 @@ from cachelane.store.models import load_usable_models
 
 JOB_BYTES = 8 << 20
 HUGE_BYTES = 128 << 20  # a larger file is read a batch at a time, outside the workers
-BATCH_REPLIES = 1500  # in one transaction, so that the daemon never waits long for the database
+BATCH_REPLIES = 4000  # in one transaction, so that the daemon never waits long for the database
+_BATCH_FILES = 200
 _PAUSE_SECONDS = 0.003  # lets a waiting writer in
 _ARCHIVE_RATIO = 5
 
@@ -42,7 +43,8 @@ class _Sighting(NamedTuple):
 
 class _Batch(NamedTuple):
     file: Unread  # with the position to go on from
-    replies: list[transcribed.Reply]
+    replies: bytes  # marshalled, since pickling them takes as long as storing them
+    length: int
     sightings: list[_Sighting]
     is_last: bool
     problem: str = ""
@@ -57,12 +59,26 @@ def is_continued(file: Unread) -> bool:
         return bool(zlib.crc32(opened.readline(transcript.LONGEST_LINE).rstrip()) == file.mark)
 
 
-def _reply(row: recorded.Row, models: ModelTable, agent_type: str) -> transcribed.Reply:
-    usage = row.usage
-    token_usd, units = quote(models[row.model], usage, row.at)
-    kind = "extra" if row.is_extra else "turn"
-    whose = row.id, row.at, row.session, row.agent, agent_type if row.agent else "", kind, row.model
-    return (*whose, *usage[:5], usage.searches, units, row.usd, token_usd, row.cause, row.cause_usd)
+def _replies(rows: list[recorded.Row], agent_type: str) -> list[transcribed.Reply]:
+    return [
+        (
+            row.id,
+            row.at,
+            row.session,
+            row.agent,
+            agent_type if row.agent else "",
+            "extra" if row.is_extra else "turn",
+            row.model,
+            *row.usage[:5],
+            row.usage.searches,
+            row.cost_units,
+            row.usd,
+            row.token_usd,
+            row.cause,
+            row.cause_usd,
+        )
+        for row in rows
+    ]
 
 
 def _sightings(scan: recorded.Scan, rows: list[recorded.Row], reader: transcript.Reader) -> list[_Sighting]:
@@ -93,12 +109,15 @@ def _batches(file: Unread, models: ModelTable, progress: sources.Progress = int)
                 file = file._replace(position=start + reader.last_step_offset, mark=mark)
             elif is_last:
                 file = file._replace(position=0, mark=0)
-            replies = [_reply(row, models, agent_type) for row in rows]
-            yield _Batch(file, replies, _sightings(scan, rows, reader), is_last)
+            yield _Batch(
+                file, marshal.dumps(_replies(rows, agent_type)), len(rows), _sightings(scan, rows, reader), is_last
+            )
     except FileNotFoundError:  # Claude Code has just cleaned it up
         return
     except OSError as error:
-        yield _Batch(file, [], [], is_last=False, problem=f"{file.path} cannot be read: {error.strerror}")
+        yield _Batch(
+            file, marshal.dumps([]), 0, [], is_last=False, problem=f"{file.path} cannot be read: {error.strerror}"
+        )
 
 
 def _read_job(models: ModelTable, job: list[Unread]) -> list[_Batch]:
@@ -135,7 +154,7 @@ def _store(batches: list[_Batch], db: Connection, *, is_on_a_plan: bool) -> None
         seems_so = is_on_a_plan and sighting.has_long_cache and sighting.session not in witnessed
         if seems_so if sighting.subscription is None else sighting.subscription:
             ledger.note_subscription(db, sighting.session)
-    transcribed.add(db, [reply for batch in batches for reply in batch.replies], witnessed)
+    transcribed.add(db, [reply for batch in batches for reply in marshal.loads(batch.replies)], witnessed)
     for batch in batches:
         if batch.is_last:
             file = batch.file
@@ -144,13 +163,13 @@ def _store(batches: list[_Batch], db: Connection, *, is_on_a_plan: bool) -> None
             db.execute("INSERT OR REPLACE INTO transcripts VALUES (?, ?, ?, ?, ?, ?, ?)", read)
 
 
-def _in_transactions(batches: list[_Batch]) -> Iterator[list[_Batch]]:
+def _in_transactions(batches: Iterator[_Batch]) -> Iterator[list[_Batch]]:
     together: list[_Batch] = []
     replies = 0
     for batch in batches:
         together.append(batch)
-        replies += len(batch.replies)
-        if replies >= BATCH_REPLIES:
+        replies += batch.length
+        if replies >= BATCH_REPLIES or len(together) >= _BATCH_FILES:
             yield together
             together = []
             replies = 0
@@ -158,15 +177,15 @@ def _in_transactions(batches: list[_Batch]) -> Iterator[list[_Batch]]:
         yield together
 
 
-def _read(unread: list[Unread], progress: sources.Progress, *, share: bool) -> Iterator[list[_Batch]]:
+def _read(unread: list[Unread], progress: sources.Progress, *, share: bool) -> Iterator[_Batch]:
     models = load_usable_models()
     jobs = _jobs([file for file in unread if _weight(file) < HUGE_BYTES])
     for job, batches in zip(jobs, workers.each(partial(_read_job, models), jobs, share=share), strict=True):
-        yield from _in_transactions(batches)
+        yield from batches
         progress(backlog.bytes_in(job))
     for file in unread:
         if _weight(file) >= HUGE_BYTES:
-            yield from ([batch] for batch in _batches(file, models, progress))
+            yield from _batches(file, models, progress)
 
 
 def take_in(
@@ -175,8 +194,8 @@ def take_in(
     """By default into the user's own ledger. A file that cannot be read is named once the rest are in."""
     is_on_a_plan = client_settings.is_logged_in_to_a_plan()
     problems = []
-    with closing(database.Writer(timeout=10, path=ledger_path)) as writer:
-        for batches in _read(unread, progress, share=share):
+    with closing(database.Writer(timeout=10, path=ledger_path, is_bulk=True)) as writer:
+        for batches in _in_transactions(_read(unread, progress, share=share)):
             writer.write(partial(_store, batches, is_on_a_plan=is_on_a_plan))
             problems += [batch.problem for batch in batches if batch.problem]
             time.sleep(_PAUSE_SECONDS)

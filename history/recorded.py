@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable
 from msgspec import Struct
 
 from cachelane.core import turn
-from cachelane.core.bill import DOLLARS, prompt_price, rebuild
+from cachelane.core.bill import DOLLARS, prompt_price, quote, rebuild
 from cachelane.core.models import Model, ModelTable
 from cachelane.core.prompt import FIVE_MINUTES, IMAGE_TOKENS, ONE_HOUR
-from cachelane.core.usage import Usage, as_object, lost_tokens
+from cachelane.core.usage import NO_USAGE, Usage, as_object, lost_tokens
 from cachelane.formats.transcript import Reader, Step
 from cachelane.planner.accounting import causes
 from cachelane.planner.accounting.observed import Previous, Sending
@@ -34,6 +34,8 @@ class Row(Struct, array_like=True, gc=False):
     model: str
     usage: Usage
     usd: float | None
+    token_usd: float = 0  # for one uncached input token
+    cost_units: float = 0  # the prompt, counted in such tokens
     context: int = 0  # 0 for work that was billed beside a reply
     ttl: int = FIVE_MINUTES
     compacted: str = ""
@@ -107,7 +109,7 @@ def _clue(before: Step, last: Row, step: Step, model: Model, *, has_thought: boo
 def _miss(before: Step, last: Row, step: Step, model: Model, ttl: int, *, has_thought: bool) -> causes.Miss:
     usage = step.billed.usage
     cached = min(last.context, last.usage.cache_read + last.usage.written)
-    if not step.compacted and not lost_tokens(usage, cached):  # nearly every reply
+    if not step.compacted and not lost_tokens(usage, cached):
         return causes.NO_MISS
     previous = Previous(
         model=model.name if step.model == before.model else before.model,
@@ -143,17 +145,20 @@ class Scan:
         first = step.first
         usage, context, extras = step.billed
         name = step.model
-        model = self._models.serving(first.requestedModel, name) if first.requestedModel else self._models[name]
-        if model.is_regional or self._models[name].prices != model.prices:
-            name = model.name
-        usd = DOLLARS.price(model, usage, step.at) if model.prices else None
-        row = Row(step.id, step.at, first.sessionId or self._session, step.agent, name, usage, usd, context)
+        model = self._models[name]
+        if first.requestedModel:
+            served = self._models.serving(first.requestedModel, name)
+            if served.is_regional or served.prices != model.prices:
+                name = served.name
+            model = served
+        prices = quote(model, usage, step.at)
+        row = Row(step.id, step.at, first.sessionId or self._session, step.agent, name, usage, *prices, context)
         self._rows.append(row)
         for number, (other, part) in enumerate(extras):
             self._rows.append(_extra(row, number, self._models[other or name], part))
         if first.cwd and first.cwd != self.folders.get(row.session):
             self._note_folder(row.session, first.cwd)
-        if row.id not in self._seen and usage.prompt:
+        if context and row.id not in self._seen and usage is not NO_USAGE:
             self._seen.add(row.id)
             thread = self._threads.get(step.agent) or self._threads.setdefault(step.agent, _Thread())
             self._follow(thread, step, row, model)
@@ -167,18 +172,20 @@ class Scan:
     def _follow(self, thread: _Thread, step: Step, row: Row, model: Model) -> None:
         usage = row.usage
         last = thread.row
-        if last and not usage.written:
+        if last and not usage.cache_write_5m and not usage.cache_write_1h:
             row.ttl = last.ttl
         elif usage.cache_write_1h > usage.cache_write_5m:
             row.ttl = ONE_HOUR
-        if last and thread.step:
+        # Nearly every request reads all that the last one cached.
+        if last and thread.step and (step.compacted or usage.cache_read < last.context - last.usage.input):
             row.cause, lost = _miss(thread.step, last, step, model, row.ttl, has_thought=thread.has_thought)
             if lost and model.prices:
                 row.cause_usd = DOLLARS.worth(rebuild(model, usage, lost), row.at)
         if self._measures_context:
             _measure_request(thread, step, row, model)
             self._measure_reply(thread, step, row, model)
-        thread.has_thought = thread.has_thought or any(len(part.signature) for part in step.reply)
+        if not thread.has_thought and step.reply:
+            thread.has_thought = step.reply[0].type == "thinking"
         thread.step = step
         thread.row = row
 
@@ -200,8 +207,8 @@ class Scan:
 
 
 def _extra(row: Row, number: int, model: Model, usage: Usage) -> Row:
-    usd = DOLLARS.price(model, usage, row.at) if model.prices else None
-    return Row(f"{row.id} {number}", row.at, row.session, row.agent, model.name, usage, usd, is_extra=True)
+    prices = quote(model, usage, row.at)
+    return Row(f"{row.id} {number}", row.at, row.session, row.agent, model.name, usage, *prices, is_extra=True)
 
 
 def _measure_request(thread: _Thread, step: Step, row: Row, model: Model) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
+from itertools import islice
 
 from cachelane.core import CacheLaneError
 from cachelane.core.models import ModelTable
@@ -12,6 +13,7 @@ from cachelane.formats.transcript import Reader, Step
 from cachelane.history import recorded
 from cachelane.store import transcripts
 
+_LINES_BETWEEN_REPORTS = 4096
 Progress = Callable[[int], object]  # told of each stretch of bytes read
 
 
@@ -28,12 +30,14 @@ def lines(path: str, reader: Reader, progress: Progress, start: int = 0) -> Iter
     with transcript.open_lines(path) as file:
         try:
             file.seek(start)
-            for number, line in enumerate(transcript.lines_of(file), 1):
-                yield line
-                if not number % 4096:
-                    reached = os.lseek(file.fileno(), 0, os.SEEK_CUR)
-                    progress(reached - told)
-                    told = reached
+            while True:
+                position = file.tell()
+                yield from islice(transcript.lines_of(file), _LINES_BETWEEN_REPORTS)
+                if file.tell() == position:
+                    break
+                reached = os.lseek(file.fileno(), 0, os.SEEK_CUR)
+                progress(reached - told)
+                told = reached
         except (EOFError, lzma.LZMAError):
             reader.torn += 1
     progress(size - told)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import os
 import signal
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +16,7 @@ from cachelane.core import CacheLaneError
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 MOST_WORKERS = 8
-_AHEAD = 3  # jobs for each worker, so that none waits, and results do not pile up in memory
+_AHEAD = 5  # jobs for each worker, so that none waits, and results do not pile up in memory
 
 
 def _end_with_the_parent() -> None:
@@ -28,6 +29,8 @@ def _end_with_the_parent() -> None:
 
 def _begin() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if sys.platform != "win32":
+        os.nice(5)  # the parent, which every result must pass through, comes first
     gc.set_threshold(50_000)  # the work makes many objects, and few cycles
     threading.Thread(target=_end_with_the_parent, daemon=True).start()
 

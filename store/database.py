@@ -13,7 +13,7 @@ from cachelane.store.meter import WEIGHED
 TYPE_CHECKING = False  # typing is slow to import in the status line
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import TypeVar
+    from typing import Any, TypeVar
 
     T = TypeVar("T")
 
@@ -129,8 +129,28 @@ MIGRATIONS = [
     """,
 ]
 
-# SQLite refuses half a surrogate pair, which JSON and file names can both hold.
-sqlite3.register_adapter(str, lambda text: text if text.isascii() else text.encode(errors="backslashreplace").decode())
+
+def _storable(value: Any) -> Any:
+    """SQLite refuses half a surrogate pair, which JSON and file names can both hold."""
+    if type(value) is str and not value.isascii():
+        return value.encode(errors="backslashreplace").decode()
+    return value
+
+
+def _storable_row(values: Any) -> Any:
+    if isinstance(values, dict):
+        return {name: _storable(value) for name, value in values.items()}
+    return list(map(_storable, values))
+
+
+class _Connection(sqlite3.Connection):
+    """Takes any text. A registered adapter would too, but it makes binding every value three times as slow."""
+
+    def execute(self, sql: str, parameters: Any = (), /) -> sqlite3.Cursor:
+        return super().execute(sql, _storable_row(parameters))
+
+    def executemany(self, sql: str, rows: Any, /) -> sqlite3.Cursor:
+        return super().executemany(sql, map(_storable_row, rows))
 
 
 class NewerDatabase(CacheLaneError):
@@ -169,7 +189,7 @@ def is_damage(error: sqlite3.DatabaseError) -> bool:
 
 
 def _connect(path: str, timeout: float = 2) -> sqlite3.Connection:
-    db = sqlite3.connect(path, timeout=timeout, isolation_level=None, check_same_thread=False)
+    db = sqlite3.connect(path, timeout=timeout, isolation_level=None, check_same_thread=False, factory=_Connection)
     db.row_factory = sqlite3.Row
     return db
 
@@ -230,7 +250,8 @@ def read(query: Callable[[sqlite3.Connection], T], path: str = "") -> T:
 class Writer:
     """A connection for writing, which outlasts the file being deleted, replaced or damaged."""
 
-    def __init__(self, timeout: float = 1, path: str = "") -> None:
+    def __init__(self, timeout: float = 1, path: str = "", *, is_bulk: bool = False) -> None:
+        self._is_bulk = is_bulk
         self._path = path or paths.own(paths.DATABASE)
         self._timeout = timeout
         self._db: sqlite3.Connection | None = None
@@ -261,6 +282,8 @@ class Writer:
         try:
             version = _version(db, self._path)
             db.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL; PRAGMA journal_size_limit=8388608")
+            if self._is_bulk:  # the index of ids is changed all over, so it is kept in memory and copied seldom
+                db.executescript("PRAGMA cache_size=-32000; PRAGMA wal_autocheckpoint=8000; PRAGMA temp_store=MEMORY")
             _migrate(db, version)
         except BaseException:
             db.close()

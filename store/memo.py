@@ -42,17 +42,21 @@ class Memo:
     def get(self, key: str, stamp: str) -> bytes | None:
         with suppress(sqlite3.Error):
             for (value,) in self._db.execute(
-                "SELECT value FROM memo WHERE key = ? AND stamp = ?", (key, stamp)
+                "SELECT value FROM memo WHERE key = ? AND stamp = ?", (os.fsencode(key), files.digest(stamp))
             ).fetchall():
                 return bytes(value)
         return None
 
     def put(self, key: str, stamp: str, value: bytes) -> bytes:
         with suppress(sqlite3.Error):
-            self._db.execute("INSERT OR REPLACE INTO memo VALUES (?, ?, ?)", (key, stamp, value))
+            self._db.execute(
+                "INSERT OR REPLACE INTO memo VALUES (?, ?, ?)", (os.fsencode(key), files.digest(stamp), value)
+            )
         return value
 
     def keep_only(self, is_wanted: Callable[[str], bool]) -> None:
         with suppress(sqlite3.Error):
-            gone = [row for row in self._db.execute("SELECT key FROM memo").fetchall() if not is_wanted(row[0])]
+            gone = [
+                row for row in self._db.execute("SELECT key FROM memo").fetchall() if not is_wanted(os.fsdecode(row[0]))
+            ]
             self._db.executemany("DELETE FROM memo WHERE key = ?", gone)

@@ -103,7 +103,7 @@ def session_named(db: Connection, start: str) -> str:
     if not found:
         raise UnknownSession(f"no session matches {start!r}; see `cachelane sessions`")
     if len(found) > 1 and found[0] != start:
-        raise CacheLaneError(f"several sessions match {start!r}; see `cachelane sessions`")
+        raise UnknownSession(f"several sessions match {start!r}; see `cachelane sessions`")
     return found[0]
 
 

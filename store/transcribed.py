@@ -79,7 +79,9 @@ def _adds_to(known: Row, reply: Reply) -> bool:
 def add(db: Connection, replies: list[Reply], witnessed_sessions: set[str]) -> None:
     replies = _untrimmed(db, replies)
     _adopt_shorter_ids(db, replies)
-    query = f"SELECT * FROM turns WHERE message_id {_AMONG}"
+    query = (
+        f"SELECT message_id, session, source, input, cache_read, output, paid_usd FROM turns WHERE message_id {_AMONG}"
+    )
     known = {row["message_id"]: row for row in db.execute(query, (json.dumps([reply[_ID] for reply in replies]),))}
     new: dict[str, Reply] = {}
     doubtful = []
@@ -89,7 +91,7 @@ def add(db: Connection, replies: list[Reply], witnessed_sessions: set[str]) -> N
         else:
             new[reply[_ID]] = reply
     first = db.execute("SELECT coalesce(max(id), 0) + 1 FROM turns").fetchone()[0]
-    db.executemany(_INSERT, new.values())
+    db.cursor().executemany(_INSERT, new.values())  # a cursor takes the text as it is, and a transcript's is clean
     ledger.count_new_turns(db, first)
     for reply in doubtful:
         turn = _turn(reply)

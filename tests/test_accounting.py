@@ -105,7 +105,7 @@ def test_days_are_local(home):
     evening = datetime(2027, 1, 2, 4, tzinfo=UTC).timestamp()
     write(lambda db: ledger.add_turn(db, Turn(evening, "s", usage=Usage(1), paid_usd=1)))
     cli("report", "--no-open", "--out", home / "r.html", env={"TZ": "PST8"})
-    assert "2027-01-01: paid $1.00" in (home / "r.html").read_text(encoding="utf-8")
+    assert "2027-01-01: Paid $1.00" in (home / "r.html").read_text(encoding="utf-8")
 
 
 def test_the_share_that_is_shown_has_the_sign_of_the_dollars():

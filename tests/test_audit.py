@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from cachelane.reports import workers
+from cachelane.history import workers
 from cachelane.store import paths
 from tests.helpers import cli, cli_json, own_files_content, write_settings
 from tests.transcripts import START, Transcript
@@ -154,6 +154,6 @@ def test_the_bound_holds_across_a_rewind(home):
 
 def test_work_that_is_shared_out_comes_back_whole_and_an_error_is_raised(monkeypatch):
     monkeypatch.setattr("os.cpu_count", lambda: 3)
-    assert dict(workers.each(abs, range(-100, 0), share=True)) == {-number: number for number in range(1, 101)}
+    assert list(workers.each(abs, range(-100, 0), share=True)) == list(range(100, 0, -1))
     with pytest.raises(ValueError, match="'x'"):
         list(workers.each(int, ["x", "1", "2"], share=True))

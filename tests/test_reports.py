@@ -77,7 +77,7 @@ def test_every_view_is_sensible_with_no_data_and_makes_no_database():
 
 def test_a_subscriptions_dollars_are_labelled(rig):
     rig.chat(1, PLAN_LOGIN, ttl="1h")
-    assert "Paid (API-equivalent)" in cli("stats") and cli_json("benchmark", "live-report")["turns"] == 2
+    assert "On a subscription (API-equivalent)" in cli("stats") and cli_json("benchmark", "live-report")["turns"] == 2
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")

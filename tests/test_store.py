@@ -97,7 +97,7 @@ def test_a_newer_releases_database_is_left_alone(path, rig):
     run_sql(path, "PRAGMA user_version = 99")
     rig.work(chat, 2)
     assert "newer CacheLane" in cli("stats", status=1) and not set_aside(path)
-    run_sql(path, "PRAGMA user_version = 2")
+    run_sql(path, f"PRAGMA user_version = {len(database.MIGRATIONS)}")
     assert totals()["turns"] == 1
 
 
