@@ -13,6 +13,7 @@ BENCHMARKS = {
     "hooks": commands.hooks,
     "prune": commands.prune,
     "queries": commands.queries,
+    "history": commands.history,
     "audit": commands.audit,
     "limits": commands.limits,
     "tune": commands.tune,

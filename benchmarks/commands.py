@@ -11,6 +11,7 @@ from datetime import date, timedelta
 from pathlib import Path
 from statistics import median
 
+from cachelane.core.bill import Bill
 from cachelane.core.models import DEFAULT_MODEL
 from cachelane.core.turn import Turn
 from cachelane.core.usage import Usage
@@ -52,7 +53,10 @@ def session_bytes():
     recorded = Transcript("SESSION")
     for number in range(150):
         recorded.turn(pause=700 if number % 25 == 24 else 8, lines=recorded.chat.random.randint(5, 200))
-    return recorded.bytes()
+    for record in recorded.records:
+        if record["type"] == "assistant":
+            record |= {"requestId": f"req_{record['message']['id']}", "version": "2.1.358"}
+    return b"".join(json.dumps(record, separators=(",", ":")).encode() + b"\n" for record in recorded.records)
 
 
 def hooks():
@@ -123,24 +127,46 @@ def queries():
     return figures | {"target": 12, "database_mb": os.path.getsize(paths.own(paths.DATABASE)) >> 20}
 
 
+def generated_history(folder, size):
+    folder.mkdir(parents=True, exist_ok=True)
+    session = session_bytes()
+    for number in range(size // len(session) + 1):
+        (folder / f"{number}.jsonl").write_bytes(session.replace(b"SESSION", b"session-%06d" % number))
+    return folder
+
+
+def peak_mb(*arguments):
+    """Of the command's largest process."""
+    done = subprocess.run([sys.executable, "-c", PEAK, *CACHELANE, *arguments], capture_output=True, check=True)
+    return int(done.stdout) // 1024
+
+
+def history():
+    """2 GB of transcripts, against ccusage if it is on the PATH, and otherwise against `json.loads` of each line."""
+    folder = generated_history(Path(paths.claude("projects", "p")), 2_000_000_000)
+    rival = [sys.executable, "-c", LOADS, str(folder)]
+    if shutil.which("ccusage"):
+        rival = ["ccusage", "claude", "daily", "--json", "--offline"]
+    theirs = []
+    ours = []
+    for _ in range(3):
+        shutil.rmtree(paths.home(), ignore_errors=True)
+        theirs.append(seconds(rival))
+        ours.append(seconds([*CACHELANE, "stats", "--by", "day"]))
+    figures = {"against": rival[0], "intake (target 1.25)": round(median(ours) / median(theirs), 2)}
+    for kind in "day", "block", "session", "project":
+        view = median(seconds([*CACHELANE, "stats", "--by", kind, "--json"]) for _ in range(5))
+        figures[f"--by {kind}, times as fast (target 10)"] = round(median(theirs) / view)
+    shutil.rmtree(paths.home())
+    return figures | {f"{command}_mb (target 150)": peak_mb(command, "--json") for command in ("stats", "audit")}
+
+
 def audit():
-    (folder := Path.home() / "transcripts").mkdir()
-    session, figures, written = session_bytes(), {}, 0
+    folder = generated_history(Path.home() / "transcripts", 200_000_000)
+    loads = seconds([sys.executable, "-c", LOADS, str(folder)])
     command = [*CACHELANE, "audit", str(folder), "--json"]
-    for size in 200_000_000, 2_000_000_000:
-        while written * len(session) < size:
-            (folder / f"{(written := written + 1)}.jsonl").write_bytes(session.replace(b"SESSION", b"%d" % written))
-        if not figures:
-            loads = seconds([sys.executable, "-c", LOADS, str(folder)])
-            for name, flags in (
-                ("no_replay (target 2)", ["--no-replay"]),
-                ("replay (target 10)", []),
-                ("second_run", []),
-            ):
-                figures[name] = round(seconds([*command, *flags]) / loads, 2)
-    shutil.rmtree(paths.cache_folder())
-    peak = subprocess.run([sys.executable, "-c", PEAK, *command], capture_output=True, check=True).stdout
-    return figures | {"largest_process_mb_on_2_gb": int(peak) // 1024}
+    runs = {"no_replay (target 2)": ["--no-replay"], "replay (target 10)": [], "second_run": []}
+    return {name: round(seconds([*command, *flags]) / loads, 2) for name, flags in runs.items()}
 
 
 def limits():
@@ -151,7 +177,9 @@ def limits():
         for number in range(200_000):
             at, session = start + 26 * number, f"session{number // 400}-{number % 4}"
             usage = Usage(3, chance.randint(20_000, 300_000), 0, chance.randint(100, 5000), chance.randint(50, 900))
-            ledger.add_turn(db, Turn(at, session, subscription=True).priced(model, usage))
+            turn = Turn(at, session, subscription=True)
+            turn.set_prices(model, usage, Bill.of(model, usage))
+            ledger.add_turn(db, turn)
             spans = meter.WINDOWS.items()
             readings = [
                 (kind, 90 * ((at - start) % span) // span, at - (at - start) % span + span) for kind, span in spans
@@ -169,9 +197,7 @@ def limits():
 
 
 def tune():
-    (folder := Path.home() / "transcripts").mkdir()
-    for number in range(87_000_000 // len(session := session_bytes())):
-        (folder / f"{number}.jsonl").write_bytes(session.replace(b"SESSION", b"%d" % number))
+    folder = generated_history(Path.home() / "transcripts", 87_000_000)
     first, second = (seconds([*CACHELANE, "tune", str(folder)]) for _ in range(2))
     return {"first_seconds": round(first, 2), "second_over_first": round(second / first, 3), "target": 0.1}
 
@@ -183,6 +209,7 @@ def rollup():
         rows = [
             dict.fromkeys(export.COLUMNS, 1234)
             | {"person": f"p{person}", "project": f"app{(person + number) % 40}", "model": DEFAULT_MODEL}
+            | {"api_equivalent": 0}
             | {"day": str(date(2026, 1, 1) + timedelta(number // 4)), "session": f"s{person:017}-{number:017}"}
             for number in range(1000)
         ]
