@@ -23,6 +23,7 @@ from cachelane.planner.frozen import NOTHING_FROZEN, Effect, Frozen, effect_of
 from cachelane.planner.moves.repeats import Shrinker
 from cachelane.planner.pause import Cue, Pause, after
 from cachelane.planner.pruning import Pruning
+from cachelane.planner.unmarked import UnmarkedCallers
 
 MAIN = ""  # the main thread's agent id
 STOPPED_BY_THE_CAP = (
@@ -40,6 +41,7 @@ class Knowledge:
     habits: Habits = field(default_factory=Habits)
     lessons: dict[str, Lessons] = field(default_factory=dict)
     quota: Tariff = QUOTA
+    unmarked: UnmarkedCallers = field(default_factory=UnmarkedCallers)
 
     def lessons_of(self, key: str) -> Lessons:
         return self.lessons.get(key) or self.lessons.setdefault(key, Lessons())

@@ -124,6 +124,16 @@ REFETCH_TARGET, PRIOR_REFETCH_REQUESTS = 0.006, 1000
 # Share of the prompt. A first edit that removes this much is tried even where the cap could not pay for its failure.
 BOLD_FIRST_EDIT = 0.5
 
+# Marking for callers that set no markers
+
+# The chance that a prefix comes again: before any history, and once it has come twice.
+FIRST_PREFIX_REUSE = 0.5
+REPEATED_PREFIX_REUSE = 0.9
+# Requests' worth of the cap that the first such call gets, or no first write could ever be afforded.
+FIRST_WRITE_GRACE = 3
+# Seconds. A reply that has not ended by then no longer holds back other writes.
+LONGEST_REPLY = 600
+
 # Deferring
 
 # The share of sessions that call a rare tool, before any history, and the weight of that guess in sessions.

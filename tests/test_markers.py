@@ -1,10 +1,15 @@
 import json
+import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from cachelane.core.bill import DOLLARS
+from cachelane.core.usage import Usage
 from cachelane.simulate.chat import Chat
-from tests.helpers import marker_ttls, rebuilds, set_config, totals, unmarked
+from cachelane.store.models import load_models
+from tests.helpers import Handler, marker_ttls, post, rebuilds, set_config, totals, unmarked
 
 SHORT, LONG = {"type": "ephemeral"}, {"type": "ephemeral", "ttl": "1h"}
 
@@ -28,6 +33,53 @@ def test_one_off_requests_soon_stop_paying_for_writes(rig):
     for number in range(12):
         rig.post(json.dumps(plain_request(1, Chat(seed=number).text(300))).encode())
     assert totals()["savings_ratio"] > -0.11
+
+
+def send_at_once(rig, bodies, *, as_sessions=False):
+    """No reply begins until every request has reached the API."""
+    all_arrived = threading.Barrier(len(bodies), timeout=20)
+    rig.mock.script += [lambda handler: (all_arrived.wait(), Handler.as_the_api(handler))] * len(bodies)
+
+    def send(number):
+        headers = {"x-claude-code-session-id": f"s{number}"} if as_sessions else {}
+        return post(rig.port, json.dumps(bodies[number]).encode(), headers).status
+
+    with ThreadPoolExecutor(len(bodies)) as pool:
+        assert rig.during(lambda: set(pool.map(send, range(len(bodies))))) == {200}
+
+
+def times_direct(bills):
+    model = load_models()["claude-opus-5-6"]
+    paid = sum(DOLLARS.price(model, usage, 2e9) for usage in bills)
+    return paid / sum(DOLLARS.price(model, Usage(input=usage.prompt), 2e9) for usage in bills)
+
+
+@pytest.mark.parametrize("as_sessions", [False, True])
+@pytest.mark.parametrize("earlier_conversations", [0, 5])
+def test_one_off_requests_at_once_stay_within_the_cap(rig, mock, as_sessions, earlier_conversations):
+    for number in range(earlier_conversations):
+        body = plain_request(1, Chat(seed=100 + number).text(300))
+        for _ in range(4):
+            rig.post(json.dumps(body).encode())
+            body["messages"] += [{"role": "assistant", "content": "Yes"}, {"role": "user", "content": "Go on"}]
+    send_at_once(rig, [plain_request(1, Chat(seed=seed).text(300)) for seed in range(16)], as_sessions=as_sessions)
+    assert times_direct(mock.api.bills[-16:]) <= 1.10
+
+
+def test_requests_at_once_write_their_shared_system_prompt_once(rig, mock):
+    send_at_once(rig, [plain_request(1000, f"Question {number}") for number in range(16)])
+    assert sum(b"cache_control" in request.raw for request in mock.requests) == 1
+    send_at_once(rig, [plain_request(1000, f"Another {number}") for number in range(16)])
+    assert all(usage.cache_read > 10_000 for usage in mock.api.bills[-16:])
+
+
+def test_second_requests_at_once_stay_within_the_cap(rig, mock):
+    bodies = [plain_request(1, Chat(seed=seed).text(300)) for seed in range(16)]
+    send_at_once(rig, bodies)
+    for body in bodies:
+        body["messages"] += [{"role": "assistant", "content": "Yes"}, {"role": "user", "content": "Go on"}]
+    send_at_once(rig, bodies)
+    assert times_direct(mock.api.bills) <= 1.10
 
 
 def test_appending_costs_no_more_than_direct_and_is_not_drift(rig, mock):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import OrderedDict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ from cachelane.core.cache import Entry, Layout, PromptCache
 from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR
 from cachelane.core.turn import Turn
 from cachelane.core.usage import Billed, Usage
-from cachelane.planner import events, expiry
+from cachelane.planner import events, expiry, tuning
 from cachelane.planner.accounting import checks, drift, lessons, sizes
 from cachelane.planner.accounting.observed import Observed, Previous, Role, Sending
 from cachelane.planner.books import Books
@@ -25,10 +24,9 @@ from cachelane.planner.frozen import NOTHING_FROZEN, Frozen
 from cachelane.planner.moves.situation import LAPSE, Request, RequestMove
 from cachelane.planner.pause import Cue, Pause
 from cachelane.planner.state import MAIN, Ping, Plan, Relayed, Thread, Traits
+from cachelane.planner.unmarked import NO_REUSE, Write
 
 RETRY_SECONDS = 2
-_LIKELY = 0.9  # that a prefix which has come twice comes again
-_GRACE = 3  # requests' worth of the cap that a new caller gets, or its first write could never be afforded
 
 
 class _Begun(NamedTuple):
@@ -43,10 +41,7 @@ class ProxyHand:
     def __init__(self, books: Books, moves: Sequence[RequestMove]) -> None:
         self._books, self._view, self._client, self._moves = books, books.view, books.client, moves
         self._begun: dict[int, _Begun] = {}  # by the plan's id
-        # For callers that mark nothing: when each head was last seen, and what is cached of it, which all of their
-        # conversations share. Also how our markers on first requests fared.
-        self._heads: OrderedDict[int, tuple[float, list[Entry]]] = OrderedDict()
-        self._ventured = self._repaid = 0
+        self._unmarked = books.knowledge.unmarked
 
     def _relayed(self, agent: str) -> Relayed:
         return self._view.relayed.get(agent) or self._view.relayed.setdefault(agent, Relayed())
@@ -75,7 +70,7 @@ class ProxyHand:
         conversation, prompt, draft = event.conversation, event.prompt, self._draft(event)
         self._client.subscription |= event.traits.subscription
         self._presume_warm(event)
-        if not prompt.markers and (shared := self._heads.get(prompt.head_key, (0, []))[1]):
+        if not prompt.markers and (shared := self._unmarked.cached_head(prompt)):
             conversation.cache.entries = shared + [entry for entry in conversation.cache.entries if entry.block >= 0]
         if event.traits.side:
             return Send(draft.lay_out(draft.standing()) if self._view.is_active else draft.untouched())
@@ -119,23 +114,20 @@ class ProxyHand:
         thread.lessons_key = thread.lessons_key or self._lessons_key(draft.prompt.model, draft.traits)
         terms = self._plain_terms(plan, thread.form._replace(fast=draft.traits.fast))
         plain = thread.baseline.expected(terms, predicted.prompt, at)
+        budget = view.budget(at, plain)
+        reuse = NO_REUSE
         if not draft.prompt.markers:
-            plain = Bill.of(terms.model, terms.form.like(input=predicted.prompt), _GRACE if not self._ventured else 1)
-        budget, reuse = view.budget(at, plain), self._chances_of_reuse(draft)
+            times = 1 if self._unmarked.has_bet(at) else tuning.FIRST_WRITE_GRACE
+            plain = Bill.of(terms.model, terms.form.like(input=predicted.prompt), times)
+            budget = budget._replace(plain=plain, promised=budget.promised + self._unmarked.surcharges(at))
+            reuse = self._unmarked.reuse(draft.prompt, at, last_request_at=draft.conversation.last_at)
         outlook = view.outlook(draft.agent, thread, terms._replace(ttl=plan.ttl or terms.ttl), predicted.prompt, at)
         outlook.requests = max(outlook.requests, draft.prompt.turn)
         room, chosen = view.room(terms.model, wide=draft.traits.wide), Option(plan, plan.bill)
         for move in self._moves:
-            options = move(Request(draft, chosen.what, outlook, view.tariff, room, *reuse))
+            options = move(Request(draft, chosen.what, outlook, view.tariff, room, reuse))
             chosen = choose(budget, chosen._replace(later=NOTHING, at_risk=NOTHING), options)
         return chosen.what
-
-    def _chances_of_reuse(self, draft: Draft) -> tuple[float, float]:
-        if draft.prompt.markers:
-            return 0, 0
-        first = (self._repaid + 0.5) / (self._ventured + 1)
-        tail = _LIKELY if draft.at - draft.conversation.last_at < FIVE_MINUTES else first
-        return _LIKELY if draft.at - self._heads.get(draft.prompt.head_key, (0,))[0] < FIVE_MINUTES else tail, tail
 
     def sent(self, plan: Plan) -> None:
         conversation, prompt = plan.conversation, plan.prompt
@@ -144,6 +136,11 @@ class ProxyHand:
             self._relayed(plan.agent).unanswered += 1
         if not plan.traits.side or prompt.extends(*conversation.sent):
             conversation.sent = prompt.tip
+        if not prompt.markers and (written := plan.predicted.written):
+            model = conversation.model
+            surcharge = Bill.of(model, Usage(cache_write_5m=written)) - Bill.of(model, Usage(input=written))
+            write = Write(plan.at, prompt.head_key, opens_a_conversation=not conversation.last_at, surcharge=surcharge)
+            self._unmarked.begin_write(id(plan), write)
 
     def failed(self, event: events.Failed) -> list[Order]:
         relayed = self._relayed(event.plan.agent)
@@ -155,6 +152,10 @@ class ProxyHand:
         )
 
     def dropped(self, plan: Plan) -> None:
+        self._unmarked.end_write(id(plan))
+        self._stop_waiting(plan)
+
+    def _stop_waiting(self, plan: Plan) -> None:
         relayed = self._relayed(plan.agent)
         relayed.unanswered = max(0, relayed.unanswered - (not plan.traits.side))
 
@@ -162,8 +163,9 @@ class ProxyHand:
         """The cache's clock is already running, so pings may start too. Says which plan really went out."""
         plan, books = event.plan, self._books
         conversation, thread, relayed = plan.conversation, books.thread(plan.agent), self._relayed(plan.agent)
-        self.dropped(plan)
+        self._stop_waiting(plan)
         if event.refusal:
+            self._unmarked.end_write(id(plan))
             checks.refused(self._lessons(plan), plan, *event.refusal)
             plan = self._draft(plan).untouched()
             if not plan.traits.side:  # the cache now holds the original
@@ -185,7 +187,10 @@ class ProxyHand:
     def _begin_turn(self, plan: Plan, usage: Usage) -> None:
         thread = self._books.thread(plan.agent)
         relayed = self._relayed(plan.agent)
-        self._note_markers(plan)
+        if not plan.prompt.markers:
+            is_bet = plan.last in plan.markers and not plan.conversation.last_at
+            cached = plan.conversation.cache.entries
+            self._unmarked.note_accepted(plan.prompt, plan.at, cached, is_bet=is_bet, was_read=plan.lookup.hit >= 0)
         self._books.began(plan.agent, plan.at, self._sending(plan), "proxy", foreign=plan.traits.foreign)
         thread.lessons_key = self._lessons_key(plan.prompt.model, plan.traits)
         thread.cached = usage.prompt
@@ -197,19 +202,6 @@ class ProxyHand:
         if relayed.retry_at is not None:
             relayed.ping = None
             relayed.retry_at = None
-
-    def _note_markers(self, plan: Plan) -> None:
-        if plan.prompt.markers:
-            return
-        self._ventured += plan.last in plan.markers and not plan.conversation.last_at
-        self._repaid += plan.lookup.hit >= 0 and self._repaid < self._ventured
-        self._heads[plan.prompt.head_key] = (
-            plan.at,
-            [entry for entry in plan.conversation.cache.entries if entry.block < 0],
-        )
-        self._heads.move_to_end(plan.prompt.head_key)
-        if len(self._heads) > 1000:
-            self._heads.popitem(last=False)
 
     # Its reply
 
@@ -223,6 +215,7 @@ class ProxyHand:
     def answered(self, event: events.Answered) -> list[Order]:
         plan = event.plan
         reply = event.reply
+        self._unmarked.end_write(id(plan))
         begun = self._begun.pop(id(plan))
         if not reply.billed or not reply.billed.usage.prompt:  # a refusal, perhaps, which is free
             return []

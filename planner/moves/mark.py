@@ -14,16 +14,25 @@ from cachelane.planner.state import Plan
 
 def options(request: Request) -> Iterator[Option[Plan]]:
     """A marker after the tools and system prompt, and perhaps one at the end."""
-    draft, plan, conversation = request.draft, request.plan, request.plan.conversation
+    draft = request.draft
+    plan = request.plan
+    model = plan.conversation.model
     if plan.prompt.markers or not draft.may_mark:
         return
-    least = max(draft.config["thresholds.cache_min_tokens"], conversation.model.min_prefix)
-    base, later, covered = dict[int, int](), NOTHING, 0
-    for end, chance in (-1, request.head_reuse), (plan.last, request.tail_reuse):
+    least = max(draft.config["thresholds.cache_min_tokens"], model.min_prefix)
+    markers: dict[int, int] = {}
+    later = NOTHING
+    covered = 0
+    for end, chance in (-1, request.reuse.head), (plan.last, request.reuse.whole):
         index = plan.prompt.markable(end)
-        if index is not None and (size := int(plan.layout.tokens(index) * conversation.scale)) >= least:
-            base[index], tokens, covered = FIVE_MINUTES, size - covered, size
-            read, sent = (Bill.of(conversation.model, usage) for usage in (Usage(cache_read=tokens), Usage(tokens)))
-            later += (read - sent) * chance
-            marked = draft.lay_out(plan.effect.frozen, base)
-            yield Option(marked, marked.bill, later)
+        if index is None:
+            continue
+        size = int(plan.layout.tokens(index) * plan.conversation.scale)
+        if size < least:
+            continue
+        markers[index] = FIVE_MINUTES
+        added = size - covered
+        covered = size
+        later += (Bill.of(model, Usage(cache_read=added)) - Bill.of(model, Usage(input=added))) * chance
+        marked = draft.lay_out(plan.effect.frozen, markers)
+        yield Option(marked, now=marked.bill, later=later)

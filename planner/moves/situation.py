@@ -12,6 +12,7 @@ from cachelane.planner.choose import Option
 from cachelane.planner.draft import Draft
 from cachelane.planner.forecast.outlook import Outlook
 from cachelane.planner.state import Plan
+from cachelane.planner.unmarked import NO_REUSE, Reuse
 
 
 class Request(NamedTuple):
@@ -22,8 +23,7 @@ class Request(NamedTuple):
     outlook: Outlook
     tariff: Tariff
     room: float  # the tokens that may be hidden from the client's count, before its history outgrows the model
-    head_reuse: float = 0  # for a client that marks nothing, the chance that its tools and system prompt come again
-    tail_reuse: float = 0
+    reuse: Reuse = NO_REUSE  # for a client that marks nothing
 
 
 RequestMove = Callable[[Request], Iterable[Option[Plan]]]
