@@ -9,7 +9,7 @@ import socket
 import struct
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
-from typing import cast
+from typing import Protocol, cast
 
 import h11
 
@@ -31,30 +31,46 @@ _ERROR_TYPES = {
 Headers = list[tuple[bytes, bytes]]
 
 
+class Observer(Protocol):
+    """Is shown a relayed reply as it is sent."""
+
+    def start(self, status: int, headers: Headers) -> None: ...
+
+    def write(self, chunk: bytes) -> None: ...
+
+    def finish(self) -> None: ...
+
+
 class Exchange:
     def __init__(self, connection: Connection, head: h11.Request) -> None:
-        self._connection = connection
-        self.method, self.target, self.port = head.method, head.target, connection.port
+        self.connection = connection
+        self.method = head.method
+        self.target = head.target
+        self.port = connection.port
         self.headers: Headers = list(head.headers.raw_items())
         self.named = dict(head.headers)  # by lower-case name
         self.body = b""
-
-    def header(self, name: bytes) -> str:
-        return self.named.get(name, b"").decode("latin-1")
+        self.observer: Observer | None = None
 
     def start(self, status: int, headers: Headers, reason: bytes = b"") -> None:
-        self._connection.send(h11.Response(status_code=status, headers=headers, reason=reason))
+        if self.observer:
+            self.observer.start(status, headers)
+        self.connection.send(h11.Response(status_code=status, headers=headers, reason=reason))
 
     async def write(self, chunk: bytes) -> None:
-        self._connection.send(h11.Data(data=chunk))
-        await self._connection.writable.wait()
+        if self.observer:
+            self.observer.write(chunk)
+        self.connection.send(h11.Data(data=chunk))
+        await self.connection.writable.wait()
 
     def finish(self) -> None:
         """An exchange that returns without calling this is cut off, so the client sees that it broke."""
-        self._connection.send(h11.EndOfMessage())
+        if self.observer:
+            self.observer.finish()
+        self.connection.send(h11.EndOfMessage())
 
     def answer(self, status: int, value: object) -> None:
-        self._connection.answer(status, value, with_body=self.method != b"HEAD")
+        self.connection.answer(status, value, with_body=self.method != b"HEAD")
 
     def refuse(self, status: int, message: str) -> None:
         self.answer(status, _error(status, message))

@@ -10,6 +10,7 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportM
 from cachelane.core.bill import DOLLARS
 from cachelane.core.config import Config
 from cachelane.proxy import private
+from cachelane.proxy.bypass import BypassWatch
 from cachelane.simulate.api import Api
 from cachelane.simulate.chat import Chat
 from cachelane.store.models import load_models
@@ -106,7 +107,7 @@ def test_a_job_that_waits_six_minutes_in_a_tool_costs_less_than_direct(mock, mon
                 mock.clock.skip(wait - 270)
 
     async def run():
-        proxy = private.PrivateProxy(Config(), "", None)
+        proxy = private.PrivateProxy(Config(), "", None, BypassWatch("none"))
         await asyncio.to_thread(job, await proxy.start(mock.url, {}))
         return await proxy.close()
 
