@@ -75,6 +75,8 @@ async def _run(launch: Launch, command: list[str], config: Config, budget: float
     figures |= {"budget_usd": budget, "went_round_proxy": watch.is_bypassed()}
     if figures["refused_requests"]:
         _say(f"refused {words.counted(figures['refused_requests'], 'request')}: {proxy.refusal}.")
+    if proxy.metrics_problem:
+        _say(f"metrics were not delivered: {proxy.metrics_problem}.")
     if inner_refusal := job.refusal():
         _say(f"a Claude Code in this job was not started: {inner_refusal}.")
     has_failed_budget = figures["refused_requests"] or inner_refusal or figures["went_round_proxy"]

@@ -24,13 +24,10 @@ def _has_the_terminal() -> bool:
         return False
 
 
-def _located(command: list[str]) -> list[str]:
-    return [shutil.which(command[0]) or command[0], *command[1:]]
-
-
 def start(command: list[str], env: dict[str, str]) -> subprocess.Popen[bytes]:
     """From now on, this process's signals go to the command."""
-    child = subprocess.Popen(_located(command), env=env, close_fds=False)
+    program = shutil.which(command[0]) or command[0]
+    child = subprocess.Popen([program, *command[1:]], env=env, close_fds=False)
 
     def forward(number: int, _: object) -> None:
         is_from_keys = signal.Signals(number).name in _FROM_KEYS and _has_the_terminal()
@@ -52,11 +49,10 @@ def wait(child: subprocess.Popen[bytes]) -> int:
 
 def become(command: list[str], env: dict[str, str]) -> int:
     """Returns only on Windows, where one program cannot replace another."""
-    if sys.platform == "win32":
-        return wait(start(command, env))
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the command would inherit that
-    located = _located(command)
-    os.execvpe(located[0], located, env)
+    if sys.platform != "win32":
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the command would inherit that
+        os.execvpe(command[0], command, env)
+    return wait(start(command, env))
 
 
 def _parents() -> dict[int, int]:

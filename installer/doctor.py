@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import importlib
 import os
 import re
 import shlex
@@ -22,7 +21,7 @@ from cachelane.planner.accounting.lessons import Lessons
 from cachelane.planner.forecast.habits import Habits
 from cachelane.planner.state import SessionState
 from cachelane.planner.stored import Remembered
-from cachelane.proxy import otlp
+from cachelane.proxy.collector import Collector
 from cachelane.proxy.upstream import Route, probe
 from cachelane.store import config as configs
 from cachelane.store import database, files, health, link, mod_report, network, paths, recall, stats
@@ -276,12 +275,23 @@ def _mechanisms(config: Config) -> Finding:
 
 
 def _telemetry(config: Config) -> Finding:
-    if not otlp.is_wanted(config, env := otlp.variables()):
+    collector = Collector.named()
+    if not collector.is_wanted(config):
         return OK, "off", ""
-    try:
-        importlib.import_module(otlp.exporter_module(env))
-    except ImportError:
-        return FAIL, "the OpenTelemetry SDK is not installed", "Install CacheLane with its `otel` extra."
+    if collector.obstacle:
+        why, fix = collector.obstacle
+        return FAIL, f"nothing is sent: {why}", fix
+    daemon = link.Daemon(config)
+    state, status = daemon.ask("status")
+    is_running = state == link.OURS
+    is_started_by_the_client = daemon.hello["detached"] if is_running else install.read_record()
+    if is_started_by_the_client:
+        in_settings = Collector.named(by_shell=False).exporter_variables
+        if only_in_shell := ", ".join(sorted(collector.exporter_variables - in_settings)):
+            detail = f"Claude Code does not pass on what is set only in the shell: {only_in_shell}"
+            return FAIL, detail, "Put that under env in Claude Code's settings.json."
+    if is_running and status.get("metrics_problem"):
+        return FAIL, status["metrics_problem"], "Check the collector's endpoint, protocol and headers."
     return OK, "on", ""
 
 

@@ -233,6 +233,7 @@ class Daemon:
             "conversations": len(service.traffic.memory.lanes),
             "config_problem": service.config_problem,
             "database_problem": service.storage.problem,
+            "metrics_problem": service.metrics.problem,
         }
 
     def _meet(self, session: str, route: dict[str, Any] | None, *, windowed: bool = False) -> None:

@@ -7,20 +7,21 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import importlib
 import logging
 import os
 import threading
+import time
+from collections.abc import Iterator
 from typing import Any
 
 from cachelane.core import VERSION
 from cachelane.core.config import Config
 from cachelane.core.turn import Turn
+from cachelane.proxy.collector import Collector
 from cachelane.proxy.logs import log
-from cachelane.store import client_settings
 from cachelane.store.meter import Reading
 
-SWITCH = "CACHELANE_OTLP"
+_REREAD_SECONDS = 5
 _FLUSH_SECONDS = 3
 _COUNTERS = {
     "cost.paid": ("USD", "What was paid, at API prices"),
@@ -33,65 +34,92 @@ _COUNTERS = {
 }
 
 
-def variables() -> dict[str, str]:
-    """Claude Code keeps its OTEL_ variables from hooks, so the user's and the managed settings are read for them."""
-    env = client_settings.personal()["env"]
-    return {name: value for name, value in env.items() if name.startswith("OTEL_") or name == SWITCH}
+def _query_source(turn: Turn) -> str:
+    if turn.kind in ("side", "ping"):
+        return "auxiliary"
+    return "subagent" if turn.agent else "main"
 
 
-def is_wanted(config: Config, env: dict[str, str]) -> bool:
-    return bool(config["telemetry.otlp"]) or client_settings.is_on(env.get(SWITCH))
-
-
-def exporter_module(env: dict[str, str]) -> str:
-    protocol = env.get("OTEL_EXPORTER_OTLP_METRICS_PROTOCOL") or env.get("OTEL_EXPORTER_OTLP_PROTOCOL")
-    return f"opentelemetry.exporter.otlp.proto.{'grpc' if protocol == 'grpc' else 'http'}.metric_exporter"
+@contextlib.contextmanager
+def _in_the_environment(variables: dict[str, str]) -> Iterator[None]:
+    """The SDK reads its options there as it starts."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 class Metrics:
     def __init__(self) -> None:
-        self._env = variables()
+        self._named = Collector.named()
+        self._named_at = time.monotonic()
+        self._collector: Collector | None = None  # unless none is wanted
+        self._why_not_started = ""
+        self._exporter: Any = None
         self._provider: Any = None
         self._instruments: dict[str, Any] = {}
-        self._is_wanted = False
+
+    @property
+    def problem(self) -> str:
+        """Why metrics that are wanted do not arrive, if so."""
+        if self._exporter and self._exporter.has_failed:
+            return "the collector did not take the last export"
+        return self._why_not_started
 
     async def follow(self, config: Config) -> None:
-        if (wanted := is_wanted(config, self._env)) != self._is_wanted:
-            self._is_wanted = wanted
-            await (asyncio.to_thread(self._start) if wanted else self.close())
+        """Starts, stops or moves the export, as CacheLane's and Claude Code's settings now say."""
+        if time.monotonic() - self._named_at > _REREAD_SECONDS:
+            self._named = Collector.named()
+            self._named_at = time.monotonic()
+        collector = self._named if self._named.is_wanted(config) else None
+        if collector == self._collector:
+            return
+        self._collector = collector
+        await self.close()
+        self._exporter = None
+        obstacle = collector.obstacle if collector else None
+        self._why_not_started = obstacle[0] if obstacle else ""
+        if collector and not obstacle:
+            await asyncio.to_thread(self._start, collector)
 
-    def _start(self) -> None:
-        os.environ.update(self._env)
-        os.environ.setdefault("OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE", "delta")  # as Claude Code has it
+    def _start(self, collector: Collector) -> None:
         logging.getLogger("opentelemetry").setLevel(logging.CRITICAL)  # its errors can quote a header
         try:
-            from opentelemetry.sdk.metrics import MeterProvider
-            from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
-            from opentelemetry.sdk.resources import Resource
-
-            reader = PeriodicExportingMetricReader(
-                importlib.import_module(exporter_module(self._env)).OTLPMetricExporter()
-            )
-        except (ImportError, ValueError, OSError):
+            with _in_the_environment(collector.variables):
+                self._start_provider(collector)
+        except (ImportError, ValueError, OSError) as error:
             log.exception("cannot export over OTLP")
+            self._why_not_started = f"the exporter could not start ({type(error).__name__})"
             return
+        meter = self._provider.get_meter("cachelane", VERSION)
+        instruments = {name: meter.create_counter(f"cachelane.{name}", *about) for name, about in _COUNTERS.items()}
+        instruments["limit"] = meter.create_gauge("cachelane.limit.used", "%", "How much of a plan's window is used")
+        self._instruments = instruments
+
+    def _start_provider(self, collector: Collector) -> None:
+        from opentelemetry.sdk.metrics import MeterProvider
+        from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
+        from opentelemetry.sdk.resources import Resource
+
+        from cachelane.proxy.exporter import Exporter
+
+        self._exporter = Exporter(collector)
         resource = Resource.create({"service.name": "cachelane", "service.version": VERSION})
+        reader = PeriodicExportingMetricReader(self._exporter)
         self._provider = MeterProvider([reader], resource, shutdown_on_exit=False)
-        source = self._provider.get_meter("cachelane", VERSION)
-        self._instruments = {
-            name: source.create_counter(f"cachelane.{name}", *about) for name, about in _COUNTERS.items()
-        } | {"limit": source.create_gauge("cachelane.limit.used", "%", "How much of a plan's window is used")}
 
     def count(self, turn: Turn) -> None:
         if not self._instruments or turn.kind == "fault":
             return
-        labels = {
-            "model": turn.model,
-            "query_source": "auxiliary" if turn.kind in ("side", "ping") else "subagent" if turn.agent else "main",
-        }
-        if self._env.get("OTEL_METRICS_INCLUDE_SESSION_ID", "").lower() not in ("false", "0"):
+        labels = {"model": turn.model, "query_source": _query_source(turn)}
+        if self._named.variables.get("OTEL_METRICS_INCLUDE_SESSION_ID", "").lower() not in ("false", "0"):
             labels["session.id"] = turn.session
-        paid, saved = turn.paid_usd or 0, turn.saved_usd or 0
+        paid = turn.paid_usd or 0
+        saved = turn.saved_usd or 0
         # A counter only rises, so a loss has one of its own.
         amounts = {
             "cost.paid": paid,
@@ -102,20 +130,25 @@ class Metrics:
         for name, amount in amounts.items():
             self._instruments[name].add(amount, labels)
         self._instruments["request.count"].add(1, labels | {"kind": turn.kind})
-        for name, amount in (("rebuild.cost", turn.cause_usd), ("rebuild.count", 1)) if turn.cause else ():
-            self._instruments[name].add(amount, labels | {"cause": turn.cause})
+        if turn.cause:
+            self._instruments["rebuild.cost"].add(turn.cause_usd, labels | {"cause": turn.cause})
+            self._instruments["rebuild.count"].add(1, labels | {"cause": turn.cause})
 
     def gauge(self, readings: list[Reading]) -> None:
         for kind, percent, _ in readings if self._instruments else ():
             self._instruments["limit"].set(percent, {"window": kind})
 
     async def close(self) -> None:
-        provider, self._provider, self._instruments = self._provider, None, {}
+        provider = self._provider
+        if not provider:
+            return
+        self._provider = None
+        self._instruments = {}
 
         def flush() -> None:
             with contextlib.suppress(Exception):  # the SDK raises a bare one when the collector is away
                 provider.shutdown(_FLUSH_SECONDS * 1000)
 
-        if provider:
-            (thread := threading.Thread(target=flush, daemon=True)).start()
-            await asyncio.to_thread(thread.join, _FLUSH_SECONDS)
+        flushing = threading.Thread(target=flush, daemon=True)
+        flushing.start()
+        await asyncio.to_thread(flushing.join, _FLUSH_SECONDS)

@@ -224,3 +224,7 @@ class PrivateProxy:
         await asyncio.gather(*unfinished, asyncio.sleep(0), return_exceptions=True)  # what they used is still counted
         await self._service.close()
         return self._totals.figures() | {"recorded": not self._service.storage.problem}
+
+    @property
+    def metrics_problem(self) -> str:
+        return self._service.metrics.problem
