@@ -57,9 +57,10 @@ class Upstream:
 
 @asynccontextmanager
 async def running():
-    upstream, port = Upstream(), free_port()
+    upstream = Upstream()
     server = await asyncio.start_server(upstream.serve, "127.0.0.1", 0)
     upstream.port = server.sockets[0].getsockname()[1]
+    port = free_port()  # only now, or the upstream could be given the same one
     command = [*CACHELANE, "proxy", "--port", str(port), "--upstream", f"http://127.0.0.1:{upstream.port}"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         try:

@@ -53,7 +53,7 @@ class Service:
             await self.traffic.memory.recall_learning()
             self.knowledge.quota = Tariff((await self.storage.read(meter.fit)).weights)
         self.upstream.prepare(self.routing.to(self.config.upstream))
-        await self.upstream.close()  # makes httpcore import what it imports lazily
+        await self.upstream.close()  # makes httpx import what it imports lazily
         await self.metrics.follow(self.config)
 
     @property

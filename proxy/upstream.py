@@ -1,24 +1,25 @@
-"""Every outgoing call, by the way that its Claude Code process would have taken. Only this module knows httpcore."""
+"""Every outgoing call, by the way that its Claude Code process would have taken. It uses httpx's transport alone."""
 
 from __future__ import annotations
 
 import asyncio
+import socket
 import ssl
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
-from typing import NamedTuple
-from urllib.parse import unquote, urlsplit
+from typing import NamedTuple, cast
+from urllib.parse import urlsplit
 
 import certifi
-import httpcore
+import httpx
 import truststore
 
 from cachelane.proxy.server import Headers
-from cachelane.proxy.sockets import Backend
 from cachelane.store import files
 from cachelane.store.network import PROXY
 
+CONNECT_SECONDS = 30
 POOL_SECONDS = 50  # below the idle limits of common load balancers
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer transfer-encoding "
@@ -26,8 +27,12 @@ _HOP_BY_HOP = frozenset(
 )
 _OURS_TO_SET = frozenset({b"host", b"content-length", b"expect"})
 _EXTRA_CA_VARIABLES = "NODE_EXTRA_CA_CERTS", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"
-_CERT, _KEY = "CLAUDE_CODE_CLIENT_CERT", "CLAUDE_CODE_CLIENT_KEY"
-_FAULTS = httpcore.NetworkError, httpcore.ProtocolError, httpcore.ProxyError, httpcore.UnsupportedProtocol, OSError
+_CERT_STORES = {"bundled", "system"}
+_CERT = "CLAUDE_CODE_CLIENT_CERT"
+_KEY = "CLAUDE_CODE_CLIENT_KEY"
+_LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=16, keepalive_expiry=POOL_SECONDS)
+_NOTICE_DEAD_PEERS = socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1
+_WRITE_BYTES = 256 << 10
 
 
 class UpstreamError(Exception):
@@ -49,15 +54,18 @@ def end_to_end(headers: Headers, also_drop: frozenset[bytes] = frozenset()) -> H
 
 def _tls(network: Mapping[str, str]) -> ssl.SSLContext:
     """The system's roots, the public ones, and any extra ones: each adds to the others."""
-    stores = {name.strip() for name in network.get("CLAUDE_CODE_CERT_STORE", "").lower().split(",")}
-    stores = stores & {"bundled", "system"} or {"bundled", "system"}
+    chosen = {name.strip() for name in network.get("CLAUDE_CODE_CERT_STORE", "").lower().split(",")}
+    stores = chosen & _CERT_STORES or _CERT_STORES
     context = (truststore.SSLContext if "system" in stores else ssl.SSLContext)(ssl.PROTOCOL_TLS_CLIENT)
-    for path in [certifi.where()] * ("bundled" in stores) + [network.get(name) for name in _EXTRA_CA_VARIABLES]:
+    authorities = [network[name] for name in _EXTRA_CA_VARIABLES if name in network]
+    if "bundled" in stores:
+        authorities.append(certifi.where())
+    for path in authorities:
         with suppress(OSError):  # Claude Code goes on without a file that it cannot load
-            if path:
-                context.load_verify_locations(path)
+            context.load_verify_locations(path)
     if network.get("NODE_TLS_REJECT_UNAUTHORIZED") == "0":
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
     if _CERT in network:
         try:
             context.load_cert_chain(network[_CERT], network.get(_KEY), lambda: network.get(f"{_KEY}_PASSPHRASE", ""))
@@ -66,23 +74,60 @@ def _tls(network: Mapping[str, str]) -> ssl.SSLContext:
     return context
 
 
-def _proxy(network: Mapping[str, str]) -> httpcore.Proxy | None:
+def _proxy(network: Mapping[str, str]) -> httpx.Proxy | None:
     if not (address := network.get(PROXY)):
         return None
-    parts = urlsplit(address if "://" in address else f"http://{address}")
-    if parts.scheme not in ("http", "https"):
+    url = address if "://" in address else f"http://{address}"
+    scheme = urlsplit(url).scheme
+    if scheme not in ("http", "https"):
         raise UpstreamError("HTTPS_PROXY must name an HTTP proxy")
-    login = (unquote(parts.username).encode(), unquote(parts.password or "").encode()) if parts.username else None
-    url = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
-    return httpcore.Proxy(url, login, ssl_context=_tls(network) if parts.scheme == "https" else None)
+    return httpx.Proxy(url, ssl_context=_tls(network) if scheme == "https" else None)
+
+
+class _ExactURL(httpx.URL):
+    """httpx would tidy the path and the query, and its `target` extension also replaces that of a proxy's CONNECT."""
+
+    def __init__(self, upstream: str, target: bytes) -> None:
+        super().__init__(upstream)
+        parts = urlsplit(upstream)
+        base = f"{parts.path}?{parts.query}" if parts.query else parts.path
+        self._target = base.encode() + target or b"/"
+
+    @property
+    def raw_path(self) -> bytes:
+        return self._target
+
+
+class _Body(httpx.AsyncByteStream):
+    """In pieces, so that other streams keep flowing while a large one is encrypted and sent."""
+
+    def __init__(self, body: bytes) -> None:
+        self._body = body
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        for start in range(0, len(self._body), _WRITE_BYTES):
+            yield self._body[start : start + _WRITE_BYTES]
+
+
+def _request(upstream: str, method: bytes, target: bytes, headers: Headers, body: bytes) -> httpx.Request:
+    url = _ExactURL(upstream, target)
+    sent = [(b"host", url.netloc), *end_to_end(headers, _OURS_TO_SET)]
+    if body or any(name.lower() == b"content-length" for name, _ in headers):
+        sent.append((b"content-length", b"%d" % len(body)))
+    # Given a stream, httpx adds no header. A client that gives up cancels its request, so reads need no timeout.
+    timeouts = {"connect": CONNECT_SECONDS}
+    request = httpx.Request(method.decode(), url, headers=sent, stream=_Body(body), extensions={"timeout": timeouts})
+    request.url = url
+    return request
 
 
 class Response:
-    def __init__(self, response: httpcore.Response) -> None:
-        self.status, self._response = response.status, response
+    def __init__(self, response: httpx.Response) -> None:
+        self._response = response
+        self.status = response.status_code
         self.reason: bytes = response.extensions.get("reason_phrase", b"")
-        self.headers = end_to_end(response.headers)
-        self._named = {name.lower(): value for name, value in response.headers}
+        self.headers = end_to_end(response.headers.raw)
+        self._named = {name.lower(): value for name, value in response.headers.raw}
 
     def header(self, name: str) -> str:
         return self._named.get(name.encode(), b"").decode("latin-1")
@@ -93,84 +138,77 @@ class Response:
 
     def chunks(self) -> AsyncIterator[bytes]:
         """The body as it came, still compressed."""
-        return self._response.aiter_stream()
+        return aiter(cast(httpx.AsyncByteStream, self._response.stream))
+
+
+class _Pool(NamedTuple):
+    transport: httpx.AsyncHTTPTransport
+    certificate_stamps: list[object]  # a client certificate is rotated by replacing its files
 
 
 class Upstream:
     def __init__(self) -> None:
-        self._pools: dict[object, tuple[object, httpcore.AsyncConnectionPool]] = {}
-        self._active, self._used_at = 0, time.time()
+        self._pools: dict[object, _Pool] = {}
+        self._open_calls = 0
+        self._used_at = time.time()
 
-    def _pool(self, route: Route) -> httpcore.AsyncConnectionPool:
-        network, is_secure = route.network, route.upstream.startswith("https:")
-        key, stamps = (
-            (is_secure, *sorted(network.items())),
-            [files.stamp(network[n]) for n in (_CERT, _KEY) if n in network],
+    def _transport(self, route: Route) -> httpx.AsyncHTTPTransport:
+        network = route.network
+        is_secure = route.upstream.startswith("https:")
+        key = is_secure, *sorted(network.items())
+        stamps: list[object] = [files.stamp(network[name]) for name in (_CERT, _KEY) if name in network]
+        pool = self._pools.get(key)
+        if pool and pool.certificate_stamps == stamps:
+            return pool.transport
+        try:
+            # Plain HTTP needs no roots, which are slow to load.
+            context = _tls(network) if is_secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        except UpstreamError:
+            if not pool:
+                raise
+            return pool.transport  # half of the pair is written
+        transport = httpx.AsyncHTTPTransport(
+            verify=context, proxy=_proxy(network), limits=_LIMITS, socket_options=[_NOTICE_DEAD_PEERS]
         )
-        known = self._pools.get(key)
-        if not known or known[0] != stamps:  # a certificate is rotated by replacing its files
-            try:
-                context = _tls(network) if is_secure else None
-            except UpstreamError:
-                if not known:
-                    raise
-                return known[1]  # half of the pair is written
-            pool = httpcore.AsyncConnectionPool(
-                ssl_context=context,
-                proxy=_proxy(network),
-                max_connections=None,
-                max_keepalive_connections=16,
-                keepalive_expiry=POOL_SECONDS,
-                network_backend=Backend(),
-            )
-            known = self._pools[key] = stamps, pool
-        return known[1]
+        self._pools[key] = _Pool(transport, stamps)
+        return transport
 
     def prepare(self, route: Route) -> None:
         """Loads the certificates now, and not during the first request. Any fault shows again when it is sent."""
-        with suppress(UpstreamError, ValueError):
-            self._pool(route)
+        with suppress(UpstreamError, ValueError, httpx.InvalidURL):
+            self._transport(route)
 
     @asynccontextmanager
     async def open(
         self, route: Route, method: bytes, target: bytes, headers: Headers, body: bytes
     ) -> AsyncIterator[Response]:
         """Sends once, and never retries. Raises UpstreamError, also while the body is being read."""
-        if not self._active and time.time() - self._used_at > POOL_SECONDS:
+        if not self._open_calls and time.time() - self._used_at > POOL_SECONDS:
             await self.close()  # the pool's own clock stops while the machine sleeps
-        self._active += 1
         try:
-            response = await self._send(route, method, target, headers, body)
+            transport = self._transport(route)
+            request = _request(route.upstream, method, target, headers, body)
+        except (ValueError, httpx.InvalidURL) as error:
+            raise UpstreamError("the upstream or the outbound proxy is not a valid URL") from error
+        self._open_calls += 1
+        try:
+            response = await transport.handle_async_request(request)
             try:
                 yield Response(response)
             finally:
                 await response.aclose()
-        except _FAULTS as error:
+        except (httpx.TransportError, OSError) as error:
             # A protocol error may quote a header, and so a key.
-            detail = "" if isinstance(error, httpcore.ProtocolError) or not str(error) else f": {error}"
+            detail = "" if isinstance(error, httpx.ProtocolError) or not str(error) else f": {error}"
             raise UpstreamError(type(error).__name__ + detail) from error
         finally:
-            self._active, self._used_at = self._active - 1, time.time()
-
-    async def _send(
-        self, route: Route, method: bytes, target: bytes, headers: Headers, body: bytes
-    ) -> httpcore.Response:
-        try:
-            parts, pool = urlsplit(route.upstream), self._pool(route)
-            host, authority = ((name or "").encode("idna") for name in (parts.hostname, parts.netloc))
-            path = parts.path.encode() + (f"?{parts.query}".encode() if parts.query else b"") + target
-            url = httpcore.URL(scheme=parts.scheme, host=host, port=parts.port, target=path or b"/")
-        except ValueError as error:
-            raise UpstreamError("the upstream or the outbound proxy is not a valid URL") from error
-        has_length = body or any(key.lower() == b"content-length" for key, _ in headers)
-        length = [(b"content-length", b"%d" % len(body))] if has_length else []
-        sent = [(b"host", authority), *end_to_end(headers, _OURS_TO_SET), *length]
-        return await pool.handle_async_request(httpcore.Request(method, url, headers=sent, content=body))
+            self._open_calls -= 1
+            self._used_at = time.time()
 
     async def close(self) -> None:
         """Closes every connection. The pools stay usable."""
-        for _, pool in list(self._pools.values()):
-            await pool.aclose()
+        for pool in list(self._pools.values()):
+            await pool.transport.aclose()
 
 
 async def probe(route: Route) -> int | str:

@@ -71,7 +71,7 @@ def test_quick_paths_import_nothing_heavy():
     assert not set(loaded.split()) & {
         "asyncio",
         "dataclasses",
-        "httpcore",
+        "httpx",
         "msgspec",
         "pathlib",
         "rich",

@@ -66,6 +66,18 @@ def test_https_proxy_and_no_proxy_are_honoured(rig, monkeypatch, home, no_proxy,
         assert [request.method for request in proxy.requests] == ["CONNECT"] * tunnels
 
 
+@pytest.mark.parametrize("through_proxy", [False, True])
+def test_the_target_and_the_headers_are_not_tidied(rig, mock, monkeypatch, through_proxy):
+    target = '/v1/a/../b/./c%2f{d}?e="f"&g=%zz'
+    if through_proxy:
+        monkeypatch.setenv("HTTPS_PROXY", mock.url.replace("://", "://me:p%40ss@"))
+        monkeypatch.delenv("NO_PROXY")
+    rig.post(None, {"X-Mixed-Case": "1"}, method="GET", path=target)
+    assert mock.last.path == (mock.url + target if through_proxy else target)
+    assert mock.last.headers["proxy-authorization"] == ("Basic bWU6cEBzcw==" if through_proxy else None)
+    assert set(mock.last.headers) - {"Proxy-Authorization"} == {"host", "Accept-Encoding", "X-Mixed-Case"}
+
+
 def test_our_own_probes_bypass_proxies(daemon, mock):
     assert "process" in cli("doctor", status=1, env={"HTTP_PROXY": mock.url, "NO_PROXY": ""})
     assert not mock.requests
