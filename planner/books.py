@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 
 from cachelane.core.bill import DOLLARS, Bill, in_input_tokens
-from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR
+from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR, Prompt
 from cachelane.core.turn import PRUNE, Turn
 from cachelane.core.usage import Billed, Usage
 from cachelane.planner import events, tuning
@@ -16,7 +16,7 @@ from cachelane.planner.forecast.habits import DELEGATE, TOOL, USER
 from cachelane.planner.moves.defer import RARE_TOOLS
 from cachelane.planner.pause import Cue, Pause
 from cachelane.planner.pruning import Pruning
-from cachelane.planner.state import MAIN, Knowledge, SessionState, Thread
+from cachelane.planner.state import MAIN, Knowledge, Plan, Relayed, SessionState, Thread, Traits
 from cachelane.planner.view import View
 
 _SLOW_TOOLS = frozenset({"Agent", "Task", "TaskOutput", "Workflow", "AskUserQuestion", "ExitPlanMode"})
@@ -46,6 +46,16 @@ class Books:
         del threads[oldest]
         self.view.relayed.pop(oldest, None)
 
+    def relayed(self, agent: str) -> Relayed:
+        return self.view.relayed.get(agent) or self.view.relayed.setdefault(agent, Relayed())
+
+    @staticmethod
+    def lessons_key(prompt: Prompt, traits: Traits) -> str:
+        return f"{traits.upstream} {prompt.model} {'subscription' if traits.subscription else 'key'}"
+
+    def lessons_for(self, prompt: Prompt, traits: Traits) -> lessons.Lessons:
+        return self.knowledge.lessons_of(self.lessons_key(prompt, traits))
+
     def note_proxied(self, usage: Usage) -> None:
         self._proxied.append((usage.input, usage.cache_read, usage.written))
 
@@ -70,6 +80,14 @@ class Books:
             agent_type=thread.agent_type,
             subscription=self.client.subscription,
         )
+
+    def observe_plan(self, plan: Plan, role: Role, billed: Billed) -> Observed:
+        """The same for a request that the proxy has sent."""
+        sent = Sending(plan.conversation.model, plan.ttl)
+        observed = self.observe(plan.agent, plan.at, source="proxy", role=role, billed=billed, sent=sent)
+        own_ttl = min(observed.plain.ttl, plan.prompt.ttl) if plan.prompt.markers else 0
+        observed.plain = sent._replace(ttl=own_ttl)
+        return observed
 
     def began(self, agent: str, at: float, sent: Sending, source: str, *, foreign: bool = False) -> Previous:
         """A request of the thread itself has reached the cache. Returns the thread as it was until then."""

@@ -50,12 +50,13 @@ class Budget(NamedTuple):
         return self.tariff.worth(option.now + option.later, self.at)
 
     def affords(self, bill: Bill) -> bool:
-        account, at, bill = self.account, self.at, bill + self.promised
+        account = self.account
+        committed = bill + self.promised
         sides = [(DOLLARS, account.paid, account.plain)]
         if self.tariff.weights:
             sides.append((QUOTA, account.paid_quota, account.plain_quota))
         return all(
-            paid + tariff.worth(bill, at) <= tuning.SPENDING_CAP * (plain + tariff.worth(self.plain, at))
+            paid + tariff.worth(committed, self.at) <= tuning.SPENDING_CAP * (plain + tariff.worth(self.plain, self.at))
             for tariff, paid, plain in sides
         )
 
@@ -67,11 +68,16 @@ def cheapest(budget: Budget, default: Option[T], options: Iterable[Option[T]]) -
 
 def choose(budget: Budget, default: Option[T], options: Iterable[Option[T]]) -> Option[T]:
     """The cheapest option that the cap allows. The default is always allowed, and so is whatever risks no more."""
-    best, least = default, None
+    best = default
+    least = None
     for option in options:
-        least = budget.worth(default) if least is None else least
-        if (worth := budget.worth(option)) < least:
-            exposure = option.now + option.at_risk
-            if DOLLARS.worth(exposure - default.now, budget.at) <= 0 or budget.affords(exposure):
-                best, least = option, worth
+        if least is None:  # most choices have no option, and then nothing need be priced
+            least = budget.worth(default)
+        worth = budget.worth(option)
+        if worth >= least:
+            continue
+        exposure = option.now + option.at_risk
+        if DOLLARS.worth(exposure - default.now, budget.at) <= 0 or budget.affords(exposure):
+            best = option
+            least = worth
     return best

@@ -11,7 +11,7 @@ from cachelane.core.config import Config
 from cachelane.core.prompt import FIVE_MINUTES, Prompt
 from cachelane.planner import markers
 from cachelane.planner.accounting import lessons
-from cachelane.planner.accounting.counting import Reading, reading_for
+from cachelane.planner.accounting.counting import Interpretation, interpretation_for
 from cachelane.planner.accounting.lessons import Lessons
 from cachelane.planner.forecast.references import References
 from cachelane.planner.frozen import CLEAR, NOTHING_FROZEN, STUB, Effect, Frozen
@@ -30,10 +30,11 @@ class Survey(NamedTuple):
 
     @staticmethod
     def of(prompt: Prompt, frozen: Frozen, config: Config, *, for_shrinking: bool) -> Survey:
-        references, shrinker = References().follow(prompt, frozen.pruned), Shrinker()
+        references = References().follow(prompt, frozen.pruned)
+        shrinker = Shrinker()
         if for_shrinking and (before := prompt.before_newest_turn) is not None:
             earlier = Prompt(prompt.model, prompt.settings, prompt.head, prompt.history.first(before + 1), {})
-            shrinker.shrink(earlier, frozen, before + 1, Protection(earlier, references, config), [])
+            shrinker.shrink(earlier, frozen, before + 1, Protection(earlier, references, config), enabled=[])
         return Survey(references, shrinker)
 
 
@@ -53,8 +54,8 @@ class Draft:
         return Protection(self.prompt, self.conversation.references, self.config)
 
     @property
-    def reading(self) -> Reading:
-        return reading_for(self.lessons, self.at)
+    def interpretation(self) -> Interpretation:
+        return interpretation_for(self.lessons, self.at)
 
     def allows(self, mechanism: str) -> bool:
         return self.lessons.allows(mechanism, self.at)
@@ -79,17 +80,27 @@ class Draft:
         return may_rewrite and not self.traits.edits_its_own_context
 
     def _plan(self, effect: Effect, layout: Layout, placed: dict[int, int]) -> Plan:
-        conversation, prompt = self.conversation, self.prompt
-        live = conversation.cache.live(layout, self.at)
-        lookup = look_up(prompt, live, placed)
-        return Plan(self.agent, conversation, self.traits, self.at, layout, effect, placed, live, lookup, prompt.last)
+        live = self.conversation.cache.live(layout, self.at)
+        return Plan(
+            agent=self.agent,
+            conversation=self.conversation,
+            traits=self.traits,
+            at=self.at,
+            layout=layout,
+            effect=effect,
+            markers=placed,
+            live=live,
+            lookup=look_up(self.prompt, live, placed),
+            last=self.prompt.last,
+        )
 
     def untouched(self) -> Plan:
         return self._plan(Effect(NOTHING_FROZEN), Layout(self.prompt), self.prompt.markers)
 
     def lay_out(self, frozen: Frozen, base: Mapping[int, int] | None = None, long_until: int = NOWHERE) -> Plan:
         """`base` stands in for the client's markers, and all up to `long_until` is cached for an hour."""
-        prompt, effect = self.prompt, self.conversation.effect(frozen, self.prompt, self.reading)
+        prompt = self.prompt
+        effect = self.conversation.effect(frozen, self.prompt, self.interpretation)
         plan = self._plan(effect, Layout(prompt, effect.edits), prompt.markers)
         if self.may_mark:
             may_promote = self.allows(lessons.PROMOTION)
@@ -104,12 +115,14 @@ class Draft:
 
     def changed(self, plan: Plan, reason: str, frozen: Frozen | None = None, long_until: int = NOWHERE) -> Plan:
         changed = self.lay_out(frozen or plan.effect.frozen, None if self.prompt.markers else plan.markers, long_until)
-        changed.shrunk_tokens, changed.reasons = plan.shrunk_tokens, (*plan.reasons, reason)
+        changed.shrunk_tokens = plan.shrunk_tokens
+        changed.reasons = (*plan.reasons, reason)
         return changed
 
     def _client_clears_as_much(self, plan: Plan) -> bool:
         """The API takes one such edit. Whichever reaches further is sent, so that what was cleared stays cleared."""
-        own, scale = self.traits.own_edit, self.conversation.scale
+        own = self.traits.own_edit
+        scale = self.conversation.scale
         return bool(
             own
             and own.keep <= plan.keep
@@ -120,15 +133,19 @@ class Draft:
 
     def standing(self) -> Frozen:
         """The earlier decisions that are still allowed."""
-        frozen, checks_prefix = self.conversation.frozen, self.conversation.model.checks_prefix
+        frozen = self.conversation.frozen
+        checks_prefix = self.conversation.model.checks_prefix
         if frozen.pruned:
-            other_kind = next(iter(frozen.pruned.values())).kind != (CLEAR if checks_prefix else STUB)
-            frozen = replace(frozen, pruned={}) if other_kind or self.why_nothing_is_pruned else frozen
+            is_of_another_kind = next(iter(frozen.pruned.values())).kind != (CLEAR if checks_prefix else STUB)
+            if is_of_another_kind or self.why_nothing_is_pruned:
+                frozen = replace(frozen, pruned={})
         return replace(frozen, shrunk={}) if frozen.shrunk and not self.may_shrink else frozen
 
     def needed_back(self, frozen: Frozen, *, check_globs: bool) -> set[str]:
         """The pruned results that were pinned since, made newest by a rewind, or relied on by an "unchanged" Read."""
-        prompt, checks_prefix, reading = self.prompt, self.conversation.model.checks_prefix, self.reading
+        prompt = self.prompt
+        checks_prefix = self.conversation.model.checks_prefix
+        interpretation = self.interpretation
         turn, relied_on = self.conversation.references.relied_on
         needed = set(relied_on) if turn == prompt.turn else set()
         for use in reversed(prompt.uses):
@@ -136,7 +153,9 @@ class Draft:
                 break
             needed.add(use.id)
         if checks_prefix:  # the API may not take `keep: 0`
-            needed.add(next((use.id for use in reversed(prompt.uses) if frozen.rules.clears(reading, prompt, use)), ""))
+            needed.add(
+                next((use.id for use in reversed(prompt.uses) if frozen.rules.clears(interpretation, prompt, use)), "")
+            )
         if check_globs:
             protection = self.protection
             needed |= {use.id for use in prompt.uses if protection.chosen_by_user(prompt.blocks[use.call])}

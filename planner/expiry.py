@@ -13,7 +13,7 @@ from cachelane.planner.choose import Option, cheapest, choose
 from cachelane.planner.draft import Draft
 from cachelane.planner.forecast.habits import USER
 from cachelane.planner.moves import compact, ping, prune, prune_history
-from cachelane.planner.moves.situation import LAPSE, PING, Expiry, Request
+from cachelane.planner.moves.situation import LAPSE, PING, Expiry, PendingRequest
 from cachelane.planner.pause import Pause
 from cachelane.planner.state import MAIN, Ping, Plan, Thread
 from cachelane.planner.view import View
@@ -67,7 +67,7 @@ def _through_the_proxy(view: View, expiry: Expiry, thread: Thread, plan: Plan) -
     )
     lasting = [entry for entry in plan.live if entry.ttl == ONE_HOUR and entry.expires > thread.warm_until]
     room = view.room(conversation.model, wide=plan.traits.wide)
-    batch = prune.best_batch(Request(draft, plan, expiry.outlook, view.tariff, room), lasting)
+    batch = prune.best_batch(PendingRequest(draft, plan, expiry.outlook, view.tariff, room), lasting)
     return expiry._replace(
         ping=plan.bill,
         period=plan.ttl - tuning.PING_LEAD[plan.ttl],
@@ -78,14 +78,15 @@ def _through_the_proxy(view: View, expiry: Expiry, thread: Thread, plan: Plan) -
 
 
 def _decide(
-    view: View, agent: str, thread: Thread, expiry: Expiry, at: float, at_risk: Bill, *, compact_now: bool = False
+    view: View, agent: str, thread: Thread, expiry: Expiry, at: float, *, at_risk: Bill, compact_now: bool = False
 ) -> Verdict:
     options = list(compact.at_pause(expiry)) if compact_now else []
     main = view.state.threads.get(MAIN)
     if agent != MAIN and main and main.pause is not Pause.CLOSED:
         at_risk += view.terms(main).request(main.cached, main.cached, times=tuning.PINGS_RESERVED)
     if expiry.period and view.config["keepalive.policy"] == "static":
-        options.append(Option(PING, expiry.ping, expiry.ping * -1, at_risk))  # asked for, so only the cap can refuse it
+        # It was asked for, so it counts as free, and only the cap can refuse it.
+        options.append(Option(PING, now=expiry.ping, later=NOTHING - expiry.ping, at_risk=at_risk))
     elif expiry.period:
         may_compact = agent == MAIN and view.may_summarise_at_pause(thread, at)
         options += ping.options(expiry, at_risk, may_compact=may_compact)
@@ -112,7 +113,8 @@ def at_wake(view: View, agent: str, thread: Thread, at: float, *, compact_now: b
         expiry = expiry._replace(ping=plugin_ping(view, thread), period=ttl - tuning.PING_LEAD[ttl])
     elif view.may_ping(thread, at) and relayed and relayed.plan and (plan := ping.whole(relayed.plan, at)):
         expiry = _through_the_proxy(view, expiry, thread, plan)
-    return _decide(view, agent, thread, expiry, at, _miss(view, thread, at, can_probe=False), compact_now=compact_now)
+    miss = _miss(view, thread, at, can_probe=False)
+    return _decide(view, agent, thread, expiry, at, at_risk=miss, compact_now=compact_now)
 
 
 def at_tick(view: View, thread: Thread, last: Plan, at: float) -> Ping | Verdict:
@@ -125,13 +127,13 @@ def at_tick(view: View, thread: Thread, last: Plan, at: float) -> Ping | Verdict
     is_static = view.config["keepalive.policy"] == "static"
     probe = ping.probe(plan) if not is_static and view.lessons(thread).allows(PROBE, at) else None
     miss = _miss(view, thread, at, can_probe=probe is not None)
-    verdict = _decide(view, last.agent, thread, expiry, at, miss)
+    verdict = _decide(view, last.agent, thread, expiry, at, at_risk=miss)
     if verdict.what == PING:
         return Ping(plan, deadline)
     if miss.charges and probe:
         head = probe.layout.tokens(-1) if probe.prompt.head else 0
         at_risk = view.terms(thread).request(probe.predicted.prompt - head, 0) + probe.bill
-        if _decide(view, last.agent, thread, expiry, at, at_risk).what == PING:
+        if _decide(view, last.agent, thread, expiry, at, at_risk=at_risk).what == PING:
             return Ping(probe, deadline, probe=True)
     return verdict
 

@@ -19,7 +19,8 @@ TOP_BLOCKS = 20
 
 def _regions(plan: Plan) -> dict[str, int]:
     """STABLE is the tools and system prompt, SEMI the earlier turns, and VOLATILE the newest one."""
-    prompt, layout = plan.prompt, plan.layout
+    prompt = plan.prompt
+    layout = plan.layout
     earlier = prompt.before_newest_turn
     stable = layout.tokens(-1 if prompt.head else NOWHERE)
     semi = 0 if earlier is None else layout.tokens(earlier) - stable
@@ -40,21 +41,24 @@ def _markers(plan: Plan) -> list[dict[str, Any]]:
 
 
 def describe(config: Config, plan: Plan, predicted: Usage) -> dict[str, Any]:
-    prompt, conversation = plan.prompt, plan.conversation
-    protection, stubs = Protection(prompt, conversation.references, config), not conversation.model.checks_prefix
+    prompt = plan.prompt
+    conversation = plan.conversation
+    protection = Protection(prompt, conversation.references, config)
+    uses_stubs = not conversation.model.checks_prefix
     pruned = {use.id for use in plan.effect.pruned}
 
     def state(use: Use) -> str:
         if use.id in pruned:
             return "pruned"
-        reason = protection.lasting_reason(use, singly=stubs) or protection.passing_reason(use)
+        reason = protection.lasting_reason(use, singly=uses_stubs) or protection.passing_reason(use)
         return "kept: " + (reason or plan.no_pruning or "pruning would not pay yet")
 
     def size(use: Use) -> int:
         return prompt.blocks[use.call].tokens + prompt.blocks[use.result].tokens
 
     def entry(use: Use) -> dict[str, Any]:
-        call, tokens = prompt.blocks[use.call], int(size(use) * conversation.scale)
+        call = prompt.blocks[use.call]
+        tokens = int(size(use) * conversation.scale)
         shrunk = use.result in plan.effect.results and use.id not in pruned
         return {
             "id": use.id,

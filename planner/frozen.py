@@ -15,9 +15,12 @@ from typing import Any
 from cachelane.core.cache import NO_EDITS, Edits
 from cachelane.core.prompt import BLOCK_TOKENS, Block, Prompt, Use, encode, fingerprint, text_tokens
 from cachelane.planner import shrinkers
-from cachelane.planner.accounting.counting import READINGS, Reading, Rules
+from cachelane.planner.accounting.counting import INTERPRETATIONS, Interpretation, Rules
 
-CLEAR, STUB, SHRINK, RULES = "clear", "stub", "shrink", "rules"
+CLEAR = "clear"
+STUB = "stub"
+SHRINK = "shrink"
+RULES = "rules"
 CLEARED_TOKENS = BLOCK_TOKENS + 8
 NO_RULES = Rules()
 
@@ -65,7 +68,7 @@ class Effect:
     """What frozen decisions do to one prompt."""
 
     frozen: Frozen
-    reading: Reading = READINGS[0]
+    interpretation: Interpretation = INTERPRETATIONS[0]
     edits: Edits = NO_EDITS
     results: dict[int, str] = field(default_factory=dict)  # the new text of each rewritten result
     pruned: tuple[Use, ...] = ()
@@ -74,10 +77,10 @@ class Effect:
     shrunk_tokens: int = 0
     tip: tuple[int, int] = (-1, 0)  # the last block that it rests on
 
-    def holds_for(self, prompt: Prompt, frozen: Frozen, reading: Reading, uses_seen: int) -> bool:
+    def holds_for(self, prompt: Prompt, frozen: Frozen, interpretation: Interpretation, uses_seen: int) -> bool:
         return (
             frozen is self.frozen
-            and reading == self.reading
+            and interpretation == self.interpretation
             and prompt.extends(*self.tip)
             and not any(use.id in frozen.pruned or use.id in frozen.shrunk for use in prompt.uses[uses_seen:])
         )
@@ -104,29 +107,46 @@ def _visibility(prompt: Prompt, pruned: Container[str]) -> Callable[[str, str], 
     return is_visible
 
 
-def effect_of(frozen: Frozen, prompt: Prompt, reading: Reading, *, may_rewrite: bool) -> Effect:
+def _cleared_frontier(uses: list[Use], decisions: dict[str, Decision]) -> int:
+    """How many uses there are up to the last that the API is to clear."""
+    cleared = (count for count, use in enumerate(uses, 1) if use.id in decisions and decisions[use.id].kind == CLEAR)
+    return max(cleared, default=0)
+
+
+def effect_of(frozen: Frozen, prompt: Prompt, interpretation: Interpretation, *, may_rewrite: bool) -> Effect:
     if not frozen.pruned and not frozen.shrunk:
-        return Effect(frozen, reading)
-    blocks, changes, results, pruned, shrunk_tokens = prompt.blocks, [], {}, [], 0
+        return Effect(frozen, interpretation)
+    blocks = prompt.blocks
     old = [use for use in prompt.uses if blocks[use.result].turn < prompt.turn]  # a rewind can make a pruned use newest
     decided = {use.id: frozen.pruned[use.id] for use in old if use.id in frozen.pruned}
-    frontier = max(
-        (n + 1 for n, use in enumerate(old) if use.id in decided and decided[use.id].kind == CLEAR), default=0
-    )
-    for use in old[:frontier]:
-        if frozen.rules.clears(reading, prompt, use):
-            pruned.append(use)
-            changes += [(index, blocks[index].tokens - CLEARED_TOKENS, 1) for index in frozen.rules.blocks(use)]
-    cleared, is_visible = len(pruned), _visibility(prompt, decided)
-    for number, use in enumerate(prompt.uses if may_rewrite and not cleared else ()):
+    frontier = _cleared_frontier(old, decided)
+    cleared = [use for use in old[:frontier] if frozen.rules.clears(interpretation, prompt, use)]
+    changes = [
+        (index, blocks[index].tokens - CLEARED_TOKENS, 1) for use in cleared for index in frozen.rules.blocks(use)
+    ]
+    stubbed = []
+    results = {}
+    shrunk_tokens = 0
+    is_visible = _visibility(prompt, decided)
+    for count, use in enumerate(prompt.uses if may_rewrite and not cleared else (), 1):
         block = blocks[use.result]
         if (text := _rewritten(block, decided.get(use.id), is_visible)) is not None:
-            pruned.append(use)
-            frontier = number + 1
+            stubbed.append(use)
+            frontier = count
         elif (text := _rewritten(block, frozen.shrunk.get(use.id), is_visible)) is not None:
             shrunk_tokens += block.tokens - text_tokens(len(text))
         else:
             continue
         results[use.result] = text
         changes.append((use.result, block.tokens - text_tokens(len(text)), fingerprint(text)))
-    return Effect(frozen, reading, Edits(changes), results, tuple(pruned), cleared, frontier, shrunk_tokens, prompt.tip)
+    return Effect(
+        frozen=frozen,
+        interpretation=interpretation,
+        edits=Edits(changes),
+        results=results,
+        pruned=(*cleared, *stubbed),
+        cleared=len(cleared),
+        frontier=frontier,
+        shrunk_tokens=shrunk_tokens,
+        tip=prompt.tip,
+    )

@@ -19,9 +19,11 @@ def place(prompt: Prompt, base: Mapping[int, int], live: list[Entry], long_until
     markers = dict(sorted(base.items())[-MAX_MARKERS:])
     if not markers:
         return markers
-    tail, deepest = max(markers), live[-1].block if live else NOWHERE
+    tail = max(markers)
+    deepest = live[-1].block if live else NOWHERE
     if deepest > tail and len(markers) < MAX_MARKERS:  # a compaction can leave a cached turn unmarked
-        markers[deepest], tail = markers[tail], deepest
+        markers[deepest] = markers[tail]
+        tail = deepest
     if markers[tail] == FIVE_MINUTES:  # an entry is renewed for an hour only under a 1-hour marker
         long_until = max([long_until, *(entry.block for entry in live if entry.ttl == ONE_HOUR)])
     wanted = [min(long_until, tail)]

@@ -21,12 +21,15 @@ _USER_SPOKE = "the user said:"
 _INSTRUCTION_FILE = re.compile(r"\b(?:CLAUDE|CLAUDE\.local|AGENTS)\.md$|\.claude[/\\].*SKILL\.md$")
 _PLAN_FILE = re.compile(r"\.claude[/\\]plans[/\\]")
 
-NEWEST, IN_USE, EXCLUDED = "newest turn", "in use", "excluded"
+NEWEST = "newest turn"
+IN_USE = "in use"
+EXCLUDED = "excluded"
 
 
 class Protection:
     def __init__(self, prompt: Prompt, references: References, config: Config) -> None:
-        self._prompt, self._references = prompt, references
+        self._prompt = prompt
+        self._references = references
         lists = (config["classification.exclude"], EXCLUDED), (config["classification.pin"], "pinned")
         self._globs = [(chosen, reason) for chosen, reason in lists if chosen]
         self._reminders = set(references.reminders.values())
@@ -47,7 +50,8 @@ class Protection:
 
     def lasting_reason(self, use: Use, *, singly: bool) -> str:
         """Why this result is never pruned, if so. `singly` is true for stubs, which pick results one by one."""
-        call, result = self._prompt.blocks[use.call], self._prompt.blocks[use.result]
+        call = self._prompt.blocks[use.call]
+        result = self._prompt.blocks[use.result]
         if use.tool in PROTECTED_TOOLS or "tool_reference" in result.parts:
             return "protected tool"
         if _USER_SPOKE in result.text[:500]:

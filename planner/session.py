@@ -29,6 +29,7 @@ from collections.abc import Sequence
 from cachelane.planner import events
 from cachelane.planner.books import Books
 from cachelane.planner.events import Order
+from cachelane.planner.hands.pinging import ProxyPings
 from cachelane.planner.hands.plugin import PluginHand
 from cachelane.planner.hands.proxy import ProxyHand
 from cachelane.planner.moves import mark, promote, prune, shrink
@@ -49,6 +50,7 @@ class Session:
         self.state = state or SessionState()
         self._books = Books(identity, knowledge, self.state)
         self._proxy = ProxyHand(self._books, moves)
+        self._pings = ProxyPings(self._books)
         self._plugin = PluginHand(self._books)
 
     @property
@@ -57,7 +59,7 @@ class Session:
         return min(map(self.due_for, self._books.view.relayed), default=float("inf"))
 
     def due_for(self, agent: str) -> float:
-        return self._proxy.due(agent)
+        return self._pings.due(agent)
 
     def may_still_ping(self, agent: str) -> bool:
         """Whether the proxy has any reason left to hold this thread's key."""
@@ -84,9 +86,9 @@ class Session:
             case events.Dropped():
                 proxy.dropped(event.plan)
             case events.Ticked():
-                return proxy.ticked(event.at)
+                return self._pings.ticked(event.at)
             case events.Pinged():
-                return proxy.pinged(event)
+                return self._pings.pinged(event)
             case events.Forgotten():
                 proxy.forgotten(event.agent)
             case events.Hinted():

@@ -27,7 +27,8 @@ _PRINTS_JSON = r"(?:^|[\s;&|(/])(?:curl|gh|aws|az|gcloud|kubectl|docker|podman|t
 
 
 def apply(text: str, cuts: Iterable[Cut]) -> str:
-    pieces, at = [], 0
+    pieces = []
+    at = 0
     for start, end, note in cuts:
         pieces += [text[at:start], note]
         at = end
@@ -41,8 +42,9 @@ def terminal(text: str) -> list[Cut]:
     for line in text.split("\n") if "\x1b" in text else ():
         # Any other code may move the cursor, and then what is erased is not certain.
         is_plain = "\x1b" not in re.sub(_COLOUR, "", line)
-        erased = max([0, *(found.end() for found in re.finditer(_ERASE, line))]) * is_plain
-        cuts += [(at, at + erased, "")] * bool(erased)
+        erased = max((found.end() for found in re.finditer(_ERASE, line)), default=0) if is_plain else 0
+        if erased:
+            cuts.append((at, at + erased, ""))
         cuts += [(at + code.start(), at + code.end(), "") for code in re.compile(_COLOUR).finditer(line, erased)]
         at += len(line) + 1
     return cuts
@@ -50,15 +52,19 @@ def terminal(text: str) -> list[Cut]:
 
 def identical_lines(text: str) -> list[Cut]:
     cuts: list[Cut] = []
-    lines, first, at = text.split("\n"), 0, 0
+    lines = text.split("\n")
+    first = 0
+    at = 0
     for index in range(1, len(lines) + 1):
         if index == len(lines) or lines[index] != lines[first]:
-            width, repeats = len(lines[first]) + 1, index - first - 1
+            width = len(lines[first]) + 1
+            repeats = index - first - 1
             if repeats:
                 note = f"[cachelane: the line above, {repeats} more times]"
                 if repeats * width > 2 * len(note):
                     cuts.append((at + width, at + (repeats + 1) * width - 1, note))
-            first, at = index, at + (repeats + 1) * width
+            first = index
+            at += (repeats + 1) * width
     return cuts
 
 
@@ -95,7 +101,9 @@ def shrink(text: str, command: str, enabled: Iterable[str], *, way_back: str = "
     """Stages of cuts for a command's output, ending with a note. Empty unless the whole is worth it."""
     if not LEAST_SAVING < len(text) <= LONGEST_TEXT or "[cachelane:" in text:  # it could pass for one of our notes
         return []
-    stages, removed, current = [], [], text
+    stages = []
+    removed = []
+    current = text
     for name, (shrinker, description) in SHRINKERS.items():
         cuts = shrinker(current) if name in enabled and "[cachelane:" not in current else []
         if cuts and (name != "json_whitespace" or re.search(_PRINTS_JSON, command)):

@@ -13,7 +13,7 @@ from cachelane.core.prompt import CHARS_PER_TOKEN, FIVE_MINUTES, Prompt
 from cachelane.core.usage import NO_USAGE, Usage
 from cachelane.planner import tuning
 from cachelane.planner.accounting.baseline import Baseline
-from cachelane.planner.accounting.counting import Reading
+from cachelane.planner.accounting.counting import Interpretation
 from cachelane.planner.accounting.lessons import Lessons
 from cachelane.planner.accounting.observed import Previous, Sending
 from cachelane.planner.choose import Account
@@ -218,10 +218,10 @@ class Conversation:
     def per_text(self) -> float:
         return self.text_scale or CHARS_PER_TOKEN / self.model.chars_per_token
 
-    def effect(self, frozen: Frozen, prompt: Prompt, reading: Reading) -> Effect:
+    def effect(self, frozen: Frozen, prompt: Prompt, interpretation: Interpretation) -> Effect:
         effect, uses_seen = self._effect or (None, 0)
-        if not effect or not effect.holds_for(prompt, frozen, reading, uses_seen):
-            effect = effect_of(frozen, prompt, reading, may_rewrite=not self.model.checks_prefix)
+        if not effect or not effect.holds_for(prompt, frozen, interpretation, uses_seen):
+            effect = effect_of(frozen, prompt, interpretation, may_rewrite=not self.model.checks_prefix)
         self._effect = effect, len(prompt.uses)
         return effect
 
@@ -279,7 +279,7 @@ class Plan:
     def keep(self) -> int:
         """The `keep` that clears exactly up to the frontier."""
         effect = self.effect
-        return len(effect.frozen.rules.counted(effect.reading, self.prompt, self.prompt.uses[effect.frontier :]))
+        return len(effect.frozen.rules.counted(effect.interpretation, self.prompt, self.prompt.uses[effect.frontier :]))
 
 
 @dataclass(slots=True)

@@ -63,7 +63,8 @@ def _from_version_1(kind: type[T], old: dict[str, Any]) -> dict[str, Any]:
     if kind is Habits:
         return {"late_waits": 0, "late_returns": 0, "sessions": 0, "callers": {}} | old
     if kind is Lessons:  # its stand-downs had no end, and some rested on no evidence, so each gets another try
-        return {"rests": {}, "strikes": {}, "proven": [CONTEXT_EDITING] * bool(old.get("editing_has_worked"))}
+        proven = [CONTEXT_EDITING] if old.get("editing_has_worked") else []
+        return {"rests": {}, "strikes": {}, "proven": proven}
     kept = {name: value for name, value in old.items() if name not in ("unaided_cache", "cold_starts")}
     return {"text_scale": 0, "pruned_scale": 0, "pruned": -1} | kept
 
@@ -108,6 +109,10 @@ _RECIPES: dict[str, Any] = {
 def frozen_from(rows: list[tuple[str, str, str, Any]]) -> Frozen:
     """Each row has a decision's kind, tool-use id, hash and recipe."""
     try:
-        return Frozen.of([Decision(*row[:3], *msgspec.convert(json.loads(row[3]), _RECIPES[row[0]])) for row in rows])
+        decisions = []
+        for kind, use, source, recipe in rows:
+            stages, references = msgspec.convert(json.loads(recipe), _RECIPES[kind])
+            decisions.append(Decision(kind, use, source, stages, references))
+        return Frozen.of(decisions)
     except (msgspec.MsgspecError, KeyError, TypeError, ValueError) as error:
         raise Damaged("a decision is not what CacheLane wrote") from error

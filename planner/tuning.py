@@ -32,13 +32,17 @@ REPLY_ESTIMATE = 4
 # Uncached input tokens that the 1-hour setting must have been worth before it is mentioned.
 LONG_TIER_ADVICE = 50_000
 # Before any history a wait is log-logistic: its median in seconds, its shape, and the share that passes the horizon.
-WAIT_FOR_USER, WAIT_FOR_TOOL, WAIT_FOR_DELEGATE = (150, 0.8, 0.15), (6, 1.1, 0.002), (120, 1.3, 0.01)
+WAIT_FOR_USER = 150, 0.8, 0.15
+WAIT_FOR_TOOL = 6, 1.1, 0.002
+WAIT_FOR_DELEGATE = 120, 1.3, 0.01
 # Returns. The weight of those curves in each span of idle time, against the user's own history.
 PRIOR_RETURNS = 2
 # Of the waits that pass the horizon, the share that ends after all, and the weight of that guess in waits.
-LATE_RETURNS, PRIOR_LATE_WAITS = 0.4, 8
+LATE_RETURNS = 0.4
+PRIOR_LATE_WAITS = 8
 # Pauses that outlast the 5-minute cache in this many requests of a main thread: seconds, and how many.
-PRIOR_REQUESTS, PRIOR_PAUSES = 40, ((600, 1.0), (1800, 0.4), (7200, 0.4))
+PRIOR_REQUESTS = 40
+PRIOR_PAUSES = ((600, 1.0), (1800, 0.4), (7200, 0.4))
 # Requests. Older history counts for half, so that new habits win.
 MEMORY = 20_000
 
@@ -62,11 +66,14 @@ PROMPTS_AFTER_SUMMARY = 30_000
 # Tokens. The smallest window that is chosen: the one that every model had before the 1M context.
 SMALLEST_WINDOW = 200_000
 # Tokens: what the model writes for a summary, and what the summary and the restored files add to a new context.
-SUMMARY_OUTPUT, SUMMARY_CONTEXT = 8000, 15_000
+SUMMARY_OUTPUT = 8000
+SUMMARY_CONTEXT = 15_000
 # Tokens: the tools and system prompt, which a compaction leaves cached, and the most that a new context opens with.
-HEAD, LARGEST_OPENING = 16_000, 55_000
+HEAD = 16_000
+LARGEST_OPENING = 55_000
 # Round trips that the model makes after a compaction for what it has lost, and the tokens that they bring back in all.
-REREADS, REREAD_TOKENS = 1.6, 8000
+REREADS = 1.6
+REREAD_TOKENS = 8000
 # Times as many are feared of a compaction in the middle of a piece of work.
 MID_TURN_FACTOR = 8
 # Output tokens of such a round trip.
@@ -76,7 +83,8 @@ REREAD_AVERSION = 500_000
 # Times the price of a summary's reported usage. If the client counted more than this, there were retries.
 UNREPORTED_RETRY = 1.05
 # Claude Code itself compacts a 1-hour cache after this many idle seconds, from this many tokens up.
-IDLE_COMPACTION_SECONDS, IDLE_COMPACTION_TOKENS = 54 * 60, 200_000
+IDLE_COMPACTION_SECONDS = 54 * 60
+IDLE_COMPACTION_TOKENS = 200_000
 
 # Pruning the client's own history
 
@@ -120,9 +128,47 @@ FADING_TURNS = 35
 # Times the usual idle turns that a result must wait once it has been expanded.
 EXPANDED_PATIENCE = 5
 # Refetches per request above which pruning grows shy, and the weight of that start in requests.
-REFETCH_TARGET, PRIOR_REFETCH_REQUESTS = 0.006, 1000
+REFETCH_TARGET = 0.006
+PRIOR_REFETCH_REQUESTS = 1000
+# The power by which the price of a refetch rises with their rate, above that target.
+SHYNESS = 4
+# Characters. A shorter word or line turns up in too many results to show which one a reply has used.
+SHORTEST_NAME = 8
+SHORTEST_TRACED_LINE = 20
+# Lines of an edit that are traced back to the result that holds them.
+LINES_TRACED = 6
 # Share of the prompt. A first edit that removes this much is tried even where the cap could not pay for its failure.
 BOLD_FIRST_EDIT = 0.5
+
+# Shrinking
+
+# Lines. A shorter run is not looked for in earlier results.
+SHORTEST_REPEAT = 6
+# Times the length of its note that a repeated run must have, to be replaced by it.
+REPEAT_OVER_NOTE = 1.5
+
+# Judging sizes
+
+# Share of the last prompt. One that is as large carries the same conversation, and a read that is as large is a hit.
+SAME_CONVERSATION = 0.9
+# Share of the last prompt. A smaller one was cleared or rewound.
+FRESH_START = 0.6
+# Tokens by which two counts of one prefix may differ: a cache's smallest entry.
+SIZE_SLACK = 1024
+# Share of a predicted read that must come true. The last request's size is known, and any other prefix is an estimate.
+KNOWN_PREFIX_READ = 0.9
+ESTIMATED_PREFIX_READ = 0.6
+# Reported tokens for each estimated one. Outside these, something other than text has grown.
+LEAST_TEXT_SCALE = 0.5
+MOST_TEXT_SCALE = 2
+# Tokens of new text whose measure counts as much as all the earlier ones.
+TRUSTED_TEXT = 10_000
+# Tokens by which a prompt can pass the window before the client notices.
+WINDOW_OVERSHOOT = 10_000
+# Share of the client's threshold. A compaction from this size up was forced, and not asked for.
+NEARLY_FULL = 0.9
+# Tokens of our MCP tools' definitions, which the plugin cannot see.
+OWN_TOOL_TOKENS = 300
 
 # Marking for callers that set no markers
 
@@ -137,13 +183,17 @@ LONGEST_REPLY = 600
 # Deferring
 
 # The share of sessions that call a rare tool, before any history, and the weight of that guess in sessions.
-RARE_TOOL_SHARE, PRIOR_SESSIONS = 0.05, 4
+RARE_TOOL_SHARE = 0.05
+PRIOR_SESSIONS = 4
 # Tokens in the context when such a tool is first wanted, which the search for it must read.
 CONTEXT_AT_SEARCH = 100_000
 
 # Standing down
 
+# Seconds before a ping that failed in passing is tried again.
+PING_RETRY = 2
 # Doubtful signs in a row, such as a miss or a server's error. The API may drop any entry early, so one proves nothing.
 STRIKES = 3
 # Seconds: the first stand-down, which doubles with each failed try, and the longest.
-FIRST_REST, LONGEST_REST = 24 * ONE_HOUR, 14 * 24 * ONE_HOUR
+FIRST_REST = 24 * ONE_HOUR
+LONGEST_REST = 14 * 24 * ONE_HOUR

@@ -19,8 +19,8 @@ from cachelane.planner.forecast.outlook import Outlook
 from cachelane.planner.pause import Pause
 from cachelane.planner.state import MAIN, Knowledge, Plan, Relayed, SessionState, Thread
 
-_OVERSHOOT = 10_000  # tokens by which a prompt can pass the window before the client notices
-_SIZES = DEFAULT_WINDOW - COMPACTION_BUFFER, LARGEST_CONTEXT - COMPACTION_BUFFER, LARGEST_CONTEXT
+_WIDE_THRESHOLD = LARGEST_CONTEXT - COMPACTION_BUFFER
+_THRESHOLDS = DEFAULT_WINDOW - COMPACTION_BUFFER, _WIDE_THRESHOLD, LARGEST_CONTEXT
 
 
 @dataclass(slots=True)
@@ -95,35 +95,43 @@ class View:
         if not client.switches.auto_compaction:
             return max(model.context, client.largest)
         size = client.compacts_at or model.compacts_at
-        if client.largest <= size + _OVERSHOOT:
+        if client.largest <= size + tuning.WINDOW_OVERSHOOT:
             return size
-        return next((larger for larger in _SIZES if larger > client.largest), size)
+        return next((larger for larger in _THRESHOLDS if larger > client.largest), size)
 
     def room(self, model: Model, *, wide: bool) -> float:
         """The client compacts by the usage that it is told, so what is hidden from it must fit on top of its window."""
         client = self.state.client
         is_wide = wide or max(client.largest, client.compacts_at) > model.context
-        compacts_at = _SIZES[1] if wide and model.context < LARGEST_CONTEXT else self.compacts_at(model)
+        compacts_at = _WIDE_THRESHOLD if wide and model.context < LARGEST_CONTEXT else self.compacts_at(model)
         return (LARGEST_CONTEXT if is_wide else model.context) - compacts_at - tuning.CONTEXT_MARGIN
 
     def terms(self, thread: Thread, ttl: int = 0) -> Terms:
         return Terms(self.knowledge.models[thread.model], thread.form, ttl or thread.ttl or FIVE_MINUTES)
 
     def outlook(self, agent: str, thread: Thread, terms: Terms, size: int, at: float) -> Outlook:
-        opening, habits = thread.baseline.context.opening or size, self.knowledge.habits
-        pinged, compacts_at = self.may_ping(thread, at), self.compacts_at(terms.model)
-        return Outlook(terms, habits, size, opening, thread.requests, compacts_at, agent != MAIN, pinged)
+        return Outlook(
+            terms=terms,
+            habits=self.knowledge.habits,
+            size=size,
+            opening=thread.baseline.context.opening or size,
+            requests=thread.requests,
+            compacts_at=self.compacts_at(terms.model),
+            sub_agent=agent != MAIN,
+            pinged=self.may_ping(thread, at),
+        )
 
     def budget(self, at: float, plain: Bill = NOTHING) -> Budget:
         in_flight = [relayed.ping.plan.bill for relayed in self.relayed.values() if relayed.ping]
-        return Budget(self.state.account, self.tariff, at, sum(in_flight, NOTHING), plain)
+        return Budget(self.state.account, self.tariff, at, promised=sum(in_flight, NOTHING), plain=plain)
 
     def deferred(self, agent: str) -> int:
         return sum(self.state.client.deferred.values()) if agent == MAIN else 0
 
     def hidden(self, plan: Plan) -> int:
         """The tokens that plain Claude Code would have sent and this request does not."""
-        conversation, effect = plan.conversation, plan.effect
+        conversation = plan.conversation
+        effect = plan.effect
         pruned = plan.layout.edits.removed[-1] - effect.shrunk_tokens if plan.clears or not effect.cleared else 0
         text = effect.shrunk_tokens - conversation.references.unaided.removed[-1] - plan.prompt.own_tool_tokens
         per_text = conversation.per_text
@@ -134,7 +142,7 @@ class View:
         is_idle = observed.at - thread.at >= tuning.IDLE_COMPACTION_SECONDS
         if is_idle and thread.size >= tuning.IDLE_COMPACTION_TOKENS:
             return True
-        return observed.billed.context >= 0.9 * self.compacts_at(self.knowledge.models[thread.model])
+        return observed.billed.context >= tuning.NEARLY_FULL * self.compacts_at(self.knowledge.models[thread.model])
 
     def ping_period(self, thread: Thread) -> float:
         config = self.config

@@ -19,7 +19,7 @@ from cachelane.planner.events import Cause
 from cachelane.planner.forecast.context import Context, Terms
 from cachelane.planner.forecast.references import References
 from cachelane.planner.moves import prune
-from cachelane.planner.moves.situation import Request
+from cachelane.planner.moves.situation import PendingRequest
 from cachelane.planner.session import Session
 from cachelane.planner.state import Knowledge, Plan
 from cachelane.simulate.plugged import WithPlugin
@@ -37,7 +37,7 @@ _ONLY_PRUNING = {
 }
 
 
-def prune_eagerly(request: Request) -> Iterator[Option[Plan]]:
+def prune_eagerly(request: PendingRequest) -> Iterator[Option[Plan]]:
     """A rival's move: whatever is eligible goes on every turn, and it claims that this costs nothing."""
     plan, draft = request.plan, request.draft
     if batch := prune.Pruner(plan, draft.protection, prune.Rates(1, 0, 0, smallest=1), request.room).best([]):

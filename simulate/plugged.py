@@ -15,7 +15,6 @@ from cachelane.planner.accounting.observed import Role
 from cachelane.planner.events import Cause, Facts
 from cachelane.planner.forecast.context import Context, Terms
 from cachelane.planner.hands.overrides import TTL, WINDOW
-from cachelane.planner.hands.replies import OWN_TOOL_TOKENS
 from cachelane.planner.moves.defer import RARE_TOOLS, SEARCH_TOOL
 from cachelane.planner.session import Session
 from cachelane.planner.state import MAIN, Switches
@@ -160,7 +159,7 @@ class WithPlugin(Client):
         """The tokens by which this request of the main thread grows otherwise than recorded, because of our tools."""
         deferred = self.session.state.client.deferred
         if MAIN not in self.contexts:
-            return max(-(step.growth // 2), OWN_TOOL_TOKENS - sum(deferred.values()))
+            return max(-(step.growth // 2), tuning.OWN_TOOL_TOKENS - sum(deferred.values()))
         growth = 0
         for tool in set(self._deferred).intersection(step.row.calls):  # a search comes first, and loads it
             self._deferred.remove(tool)

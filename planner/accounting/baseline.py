@@ -16,12 +16,9 @@ from cachelane.planner import tuning
 from cachelane.planner.accounting.observed import Observed
 from cachelane.planner.forecast.context import Context, Terms
 
-_SAME_SIZE = 0.9  # of a prompt: a request that is at least this large carries the same conversation
-_FRESH_START = 0.6  # of the last prompt: a smaller one was cleared or rewound
-
 
 def is_hit(usage: Usage, cached: int) -> bool:
-    return usage.cache_read >= _SAME_SIZE * min(cached, usage.prompt) - 1024
+    return usage.cache_read >= tuning.SAME_CONVERSATION * min(cached, usage.prompt) - tuning.SIZE_SLACK
 
 
 def _resized(terms: Terms, usage: Usage, size: int, read: int) -> Bill:
@@ -60,7 +57,7 @@ class Baseline:
         """One that the user asked for would have happened anyway. One that the size forced, only at the same size."""
         terms = observed.plain_terms
         usage = observed.billed.usage
-        sizes_differ = abs(self.lead) > (1 - _SAME_SIZE) * self.real
+        sizes_differ = abs(self.lead) > (1 - tuning.SAME_CONVERSATION) * self.real
         self.compacted = True
         self.compacted_alone = observed.is_ordered or (observed.is_forced and sizes_differ)
         if self.compacted_alone:
@@ -81,7 +78,7 @@ class Baseline:
         """A fork of the conversation would have carried the plain context. Any other costs what it cost."""
         terms = observed.plain_terms
         usage = observed.billed.usage
-        if not self.real or usage.prompt < _SAME_SIZE * self.real:
+        if not self.real or usage.prompt < tuning.SAME_CONVERSATION * self.real:
             return Bill.of(terms.model, usage)
         size = usage.prompt + self.lead
         is_warm = self.context.readable(terms, observed.at) > 0
@@ -105,7 +102,7 @@ class Baseline:
     def _starts_afresh(self, observed: Observed) -> bool:
         """Whether plain Claude Code's context was cut back just as the real one was."""
         newly_hidden = max(0, observed.hidden - self.hidden)
-        has_shrunk = observed.billed.context < _FRESH_START * self.real - newly_hidden
+        has_shrunk = observed.billed.context < tuning.FRESH_START * self.real - newly_hidden
         return not self.compacted_alone and (self.compacted or has_shrunk)
 
     def _growth(self, observed: Observed) -> int:

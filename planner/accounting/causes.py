@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from cachelane.core import turn
 from cachelane.core.usage import Usage, lost_tokens
+from cachelane.planner import tuning
 from cachelane.planner.accounting.observed import Previous, Sending
 
 # These would have happened to plain Claude Code too, whatever we did to the cache.
 BY_THE_CLIENT = turn.MODEL_SWITCH, turn.CHANGED_HEAD, turn.CHANGED_SETTINGS, turn.EDITED_HISTORY
-_REWOUND = 0.9  # a prompt this much smaller than the last, without a compaction, was rewound
 
 
 class Miss(NamedTuple):
@@ -22,7 +22,7 @@ NO_MISS = Miss()
 
 
 def looks_rewound(usage: Usage, cached: int) -> bool:
-    return usage.prompt < _REWOUND * cached
+    return usage.prompt < tuning.SAME_CONVERSATION * cached
 
 
 def name(previous: Previous, sent: Sending, usage: Usage, at: float, clue: str = "") -> Miss:

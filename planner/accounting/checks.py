@@ -6,6 +6,7 @@ import re
 
 from cachelane.core.reply import Reply
 from cachelane.core.usage import Usage
+from cachelane.planner import tuning
 from cachelane.planner.accounting import counting
 from cachelane.planner.accounting.lessons import CONTEXT_EDITING, KEEPALIVE, MARKERS, PROMOTION, REWRITING, Lessons
 from cachelane.planner.events import NO_ANSWER, TIMED_OUT
@@ -28,7 +29,9 @@ def addition(plan: Plan, message: str = "") -> str:
     about_markers = plan.markers != plan.prompt.markers and ("cache_control" in message or "ttl" in message)
     if (plan.clears or plan.effect.results) and not about_markers:
         return CONTEXT_EDITING if plan.clears else REWRITING
-    return PROMOTION if plan.is_promoted else MARKERS if plan.markers != plan.prompt.markers else ""
+    if plan.is_promoted:
+        return PROMOTION
+    return MARKERS if plan.markers != plan.prompt.markers else ""
 
 
 def should_resend(lessons: Lessons, plan: Plan, status: int, failures: int) -> bool:
@@ -39,19 +42,27 @@ def should_resend(lessons: Lessons, plan: Plan, status: int, failures: int) -> b
 
 def refused(lessons: Lessons, plan: Plan, status: int, message: str) -> None:
     """The upstream failed the planned request, and then took the original."""
-    mechanism, reason = addition(plan, message), f"the upstream answered it with {status or 'nothing'}"
-    (lessons.stand_down if _is_evidence(status, message) else lessons.strike)(mechanism, reason, plan.at)
+    mechanism = addition(plan, message)
+    reason = f"the upstream answered it with {status or 'nothing'}"
+    if _is_evidence(status, message):
+        lessons.stand_down(mechanism, reason, plan.at)
+    else:
+        lessons.strike(mechanism, reason, plan.at)
 
 
 def ping_failed(lessons: Lessons, status: int, message: str, now: float) -> None:
     """Nothing shows that the API would have taken an ordinary request, so only a complaint about the ping is clear."""
-    if _is_evidence(status, message):
-        (lessons.stand_down if "max_tokens" in message else lessons.strike)(KEEPALIVE, "the API refused a ping", now)
+    if not _is_evidence(status, message):
+        return
+    reason = "the API refused a ping"
+    if "max_tokens" in message:
+        lessons.stand_down(KEEPALIVE, reason, now)
+    else:
+        lessons.strike(KEEPALIVE, reason, now)
 
 
 def fell_short(plan: Plan, usage: Usage) -> bool:
-    # The last request's size is known exactly. Any other prefix is an estimate.
-    share = 0.9 if plan.is_warm else 0.6
+    share = tuning.KNOWN_PREFIX_READ if plan.is_warm else tuning.ESTIMATED_PREFIX_READ
     return usage.cache_read < share * plan.predicted.cache_read - plan.conversation.model.min_prefix
 
 
@@ -65,13 +76,16 @@ def lost_its_hour(lessons: Lessons, plan: Plan, usage: Usage) -> bool:
 def miscounted(lessons: Lessons, plan: Plan, reply: Reply) -> bool:
     if not plan.clears or not reply.whole or reply.cleared_uses == plan.effect.cleared:
         return False
-    counting.learn(plan.effect.frozen.rules, plan.prompt, plan.keep, reply.cleared_uses, lessons, plan.at)
+    counting.learn(
+        plan.effect.frozen.rules, plan.prompt, keep=plan.keep, reported=reply.cleared_uses, lessons=lessons, now=plan.at
+    )
     return True
 
 
 def read_as_predicted(lessons: Lessons, plan: Plan, usage: Usage, *, renewed: bool) -> bool:
     """`renewed` says that only pings can have kept the cache. False if a mechanism of ours is to blame for a miss."""
-    prompt, mechanism = plan.prompt, KEEPALIVE if renewed else addition(plan)
+    prompt = plan.prompt
+    mechanism = KEEPALIVE if renewed else addition(plan)
     if mechanism == MARKERS and not prompt.markers and not usage.written + usage.cache_read:
         lessons.strike(MARKERS, "the upstream cached nothing", plan.at)
     if not mechanism or plan.lookup.hit < 0 or not plan.conversation.model.keeps_thinking:
@@ -79,8 +93,9 @@ def read_as_predicted(lessons: Lessons, plan: Plan, usage: Usage, *, renewed: bo
     if fell_short(plan, usage):
         lessons.missed(mechanism, plan.at)
         return False
-    rules, reading = plan.effect.frozen.rules, plan.effect.reading
-    keep_changed = prompt.answers_a_call and rules.clears(reading, prompt, prompt.uses[-1])
+    rules = plan.effect.frozen.rules
+    interpretation = plan.effect.interpretation
+    keep_changed = prompt.answers_a_call and rules.clears(interpretation, prompt, prompt.uses[-1])
     if mechanism != CONTEXT_EDITING or keep_changed:
         lessons.worked(mechanism, plan.at)
     return True

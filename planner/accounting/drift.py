@@ -20,9 +20,12 @@ class Drift(NamedTuple):
 
 
 def _kind(old: Block, new: Block) -> str:
+    def is_the_same_without(pattern: re.Pattern[str]) -> bool:
+        return pattern.sub("", old.text) == pattern.sub("", new.text)
+
     if old.text == new.text:
         return ""
-    return next((kind for kind, p in _VARYING.items() if p.sub("", old.text) == p.sub("", new.text)), "")
+    return next((kind for kind, pattern in _VARYING.items() if is_the_same_without(pattern)), "")
 
 
 def _first_difference(old: list[Block], new: list[Block]) -> int | None:
@@ -39,7 +42,8 @@ def _head_drift(old: list[Block], new: list[Block]) -> Drift | None:
             return Drift(region, "tool order" if region == "tools" else "other")
         if {block.tool for block in before} != {block.tool for block in after}:
             return Drift(region, "tool added or removed")
-        return Drift(region, (index is not None and _kind(before[index], after[index])) or "other")
+        kind = "" if index is None else _kind(before[index], after[index])
+        return Drift(region, kind or "other")
     return None
 
 

@@ -13,7 +13,7 @@ from cachelane.planner.accounting.baseline import Baseline
 from cachelane.planner.accounting.observed import Observed, Role
 
 
-class Entry(NamedTuple):
+class Entered(NamedTuple):
     turns: list[Turn]  # the reply's own, and then one for each piece of work that was billed beside it
     paid: Bill
     plain: Bill
@@ -36,7 +36,7 @@ def _plain_bill(observed: Observed, cause: str, baseline: Baseline, compacts_at:
     return baseline.on_request(observed, compacts_at, is_steered=_is_steered(observed, cause))
 
 
-def enter(observed: Observed, models: ModelTable, baseline: Baseline | None = None, compacts_at: int = 0) -> Entry:
+def enter(observed: Observed, models: ModelTable, baseline: Baseline | None = None, compacts_at: int = 0) -> Entered:
     """Without a baseline, CacheLane had no hand in the thread, and plain Claude Code would have paid the same."""
     model = observed.sent.model
     usage = observed.billed.usage
@@ -60,4 +60,4 @@ def enter(observed: Observed, models: ModelTable, baseline: Baseline | None = No
     turn.set_prices(model, usage, plain)
     if miss.cause and model.prices:
         turn.cause_usd = DOLLARS.worth(rebuild(model, usage, miss.tokens), observed.at)
-    return Entry(turn.with_extras(observed.billed, models), paid, plain)
+    return Entered(turn.with_extras(observed.billed, models), paid, plain)

@@ -55,7 +55,8 @@ class Lessons:
         self.strikes.pop(mechanism, None)
         if self.allows(mechanism, now):
             self.rests.pop(mechanism, None)
-            self.proven += [mechanism] * (mechanism not in self.proven)
+            if mechanism not in self.proven:
+                self.proven.append(mechanism)
 
     def missed(self, mechanism: str, now: float) -> None:
         """The cache was not read as predicted. Where a miss is a whole rewrite, an unproven mechanism gets one try."""
@@ -66,4 +67,5 @@ class Lessons:
             self.strike(mechanism, reason, now)
 
     def forget(self) -> None:
-        self.rests, self.strikes = {}, {}
+        self.rests = {}
+        self.strikes = {}

@@ -6,11 +6,10 @@ A picture or a PDF can be billed at any size, so a request that brings one says 
 from __future__ import annotations
 
 from cachelane.core.reply import Reply
+from cachelane.planner import tuning
 from cachelane.planner.state import Plan, Thread
 
 _MEDIA = frozenset({"image", "document"})
-_TEXT_SCALES = 0.5, 2  # the least and the most tokens that text has for each estimated one
-_TRUSTED_TOKENS = 10_000  # of new text, whose measure counts as much as all the earlier ones
 
 
 def _pruned(plan: Plan) -> int:
@@ -32,7 +31,7 @@ def _pruned_scale_by_difference(plan: Plan, before: Plan, added: int | None, gro
     earlier = _pruned(before) * (conversation.pruned_scale or conversation.per_text)
     estimated = (_pruned(plan) - _pruned(before)) * conversation.per_text
     newly = estimated if added is None else added * conversation.per_text - growth
-    return max(_TEXT_SCALES[0], (earlier + newly) / _pruned(plan))
+    return max(tuning.LEAST_TEXT_SCALE, (earlier + newly) / _pruned(plan))
 
 
 def calibrate(plan: Plan, before: Plan | None, reply: Reply, thread: Thread) -> None:
@@ -47,7 +46,7 @@ def calibrate(plan: Plan, before: Plan | None, reply: Reply, thread: Thread) -> 
         conversation.pruned_scale = _pruned_scale_by_difference(plan, before, added, growth)
     if added and added > 0 and not is_edited and not thread.fetching:
         scale = growth / added
-        weight = added / (added + _TRUSTED_TOKENS)
-        if _TEXT_SCALES[0] < scale < _TEXT_SCALES[1]:
+        weight = added / (added + tuning.TRUSTED_TEXT)
+        if tuning.LEAST_TEXT_SCALE < scale < tuning.MOST_TEXT_SCALE:
             conversation.text_scale = conversation.per_text * (1 - weight) + scale * weight
     conversation.scale = reply.billed.context / max(1, plan.layout.total)

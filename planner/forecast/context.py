@@ -60,14 +60,18 @@ class Context:
         read = min(size, self.readable(terms, at))
         self.opening = self.opening or min(size, tuning.LARGEST_OPENING)
         self.size = self.cached = size
-        self.expires, self.at, self.model = at + terms.ttl, at, terms.model.name
+        self.expires = at + terms.ttl
+        self.at = at
+        self.model = terms.model.name
         return read
 
     def compact(self, terms: Terms, at: float, pending: int = 0) -> Bill:
         """`pending` tokens have come since the last request, and go into the summary."""
         bill = terms.summary(self.size + pending, self.readable(terms, at)) + terms.rereads(self.after_compaction)
-        self.size, self.cached = self.after_compaction, min(self.opening, tuning.HEAD)
-        self.expires, self.model = max(self.expires, at + FIVE_MINUTES), terms.model.name
+        self.size = self.after_compaction
+        self.cached = min(self.opening, tuning.HEAD)
+        self.expires = max(self.expires, at + FIVE_MINUTES)
+        self.model = terms.model.name
         return bill
 
     def idle_compaction_at(self, terms: Terms) -> float:

@@ -11,7 +11,11 @@ from cachelane.core.prompt import FIVE_MINUTES
 from cachelane.planner import tuning
 from cachelane.planner.tuning import HORIZON
 
-USER, TOOL, DELEGATE, NOBODY = "the user", "a tool", "a sub-agent or an answer", "nothing"
+# What a paused thread waits for.
+USER = "the user"
+TOOL = "a tool"
+DELEGATE = "a sub-agent or an answer"
+NOBODY = "nothing"
 _EDGES = 240, 540, 840, 1200, 1800, 2700, 3600, 5400, 7200, 10800, 14400, HORIZON
 _SPANS = list(pairwise(_EDGES))
 _PRIOR_WAITS = {USER: tuning.WAIT_FOR_USER, TOOL: tuning.WAIT_FOR_TOOL, DELEGATE: tuning.WAIT_FOR_DELEGATE}
@@ -44,9 +48,7 @@ class Habits:
     late_waits: float = 0  # that passed the horizon
     late_returns: float = 0
     sessions: float = 0
-    callers: dict[str, float] = field(
-        default_factory=dict
-    )  # the rare tools that were called lately, each with a weight
+    callers: dict[str, float] = field(default_factory=dict)  # the rare tools called lately, each with a weight
 
     def __post_init__(self) -> None:
         rows = [table.get(waiting, []) for table in (self.waited, self.returns) for waiting in _PRIOR_WAITS]
@@ -60,12 +62,15 @@ class Habits:
             return
         for span, (start, end) in enumerate(_SPANS):
             self.waited[waiting][span] += max(0, min(seconds, end) - start)
-            self.returns[waiting][span] += returned and start <= seconds < end
-        self.late_waits += seconds >= HORIZON and waiting == USER
+            if returned and start <= seconds < end:
+                self.returns[waiting][span] += 1
+        if seconds >= HORIZON and waiting == USER:
+            self.late_waits += 1
 
     def note_request(self, pause: float) -> None:
         self.requests += 1
-        self.late_returns += pause >= HORIZON
+        if pause >= HORIZON:
+            self.late_returns += 1
         if pause > FIVE_MINUTES:
             self.pauses[bisect_right(_EDGES, pause) - 1] += 1
         if self.requests > tuning.MEMORY:
@@ -77,7 +82,8 @@ class Habits:
 
     def survival(self, waiting: str, start: float, end: float) -> float:
         """The chance that a wait which has lasted `start` seconds outlasts `end`, which may be infinite."""
-        hazard, prior = 0.0, tuning.PRIOR_RETURNS
+        hazard = 0.0
+        prior = tuning.PRIOR_RETURNS
         for span, (low, high) in enumerate(_SPANS):
             overlap = min(end, high) - (max(start, low) if span else start)
             if overlap > 0:
@@ -86,9 +92,8 @@ class Habits:
         if end < math.inf:
             return math.exp(-hazard)
         weight = tuning.PRIOR_LATE_WAITS
-        return math.exp(-hazard) * max(
-            0, 1 - (min(self.late_returns, self.late_waits) + tuning.LATE_RETURNS * weight) / (self.late_waits + weight)
-        )
+        late_returns = min(self.late_returns, self.late_waits) + tuning.LATE_RETURNS * weight
+        return math.exp(-hazard) * max(0, 1 - late_returns / (self.late_waits + weight))
 
     def pauses_per_request(self) -> list[tuple[float, float]]:
         """Each length of pause in seconds, and how often it comes."""
@@ -102,5 +107,7 @@ class Habits:
 
     def refetch_pressure(self) -> float:
         """Above 1 when the model asks for lost text more often than the target, which makes removing any shyer."""
-        prior, target = tuning.PRIOR_REFETCH_REQUESTS, tuning.REFETCH_TARGET
-        return max(1.0, (self.refetches + target * prior) / (self.requests + prior) / target) ** 4
+        prior = tuning.PRIOR_REFETCH_REQUESTS
+        target = tuning.REFETCH_TARGET
+        rate = (self.refetches + target * prior) / (self.requests + prior)
+        return math.pow(max(1.0, rate / target), tuning.SHYNESS)

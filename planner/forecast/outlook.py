@@ -44,7 +44,8 @@ class Outlook:
     @property
     def gained_by_pruning(self) -> float:
         """The requests that a pruned token is spared, less those it costs by putting off the next compaction."""
-        cycle, sooner = self.compacts_at - self.after_compaction, self.until_compaction
+        cycle = self.compacts_at - self.after_compaction
+        sooner = self.until_compaction
         return sooner - (1 - sooner / self.remaining) * (cycle / tuning.GROWTH - self.requests_within(cycle))
 
     def pauses(self, size: float, ttl: int) -> Bill:

@@ -13,10 +13,10 @@ from collections.abc import Container
 from cachelane.core import OWN_TOOL_PREFIXES
 from cachelane.core.cache import NO_EDITS, Edits
 from cachelane.core.prompt import CHARS_PER_TOKEN, WRITING_TOOLS, Block, Prompt, encode
+from cachelane.planner import tuning
 from cachelane.planner.shrinkers import removed_by_hook
 
 REMINDER = re.compile(r"<system-reminder>(?!Warning: )(?:.*?</system-reminder>|.*)", re.DOTALL)
-SHORTEST_LINE, LINES_TRACED = 20, 6
 _LINE_NUMBER = " \t0123456789\u2192"  # and the indentation after it
 _UNCHANGED = re.compile(r"unchanged since (?:your |the )?last read", re.IGNORECASE)
 _NAME_BYTES = bytes(byte if (chr(byte).isalnum() and byte < 128) or byte == ord("_") else 32 for byte in range(256))
@@ -25,7 +25,7 @@ _FILE_NAME = re.compile(r"(?<![\w-])[\w-]{1,80}\.\w{1,8}\b")
 
 
 def words(text: str) -> list[bytes]:
-    return [word for word in set(encode(text).translate(_NAME_BYTES).split()) if len(word) >= 8]
+    return [word for word in set(encode(text).translate(_NAME_BYTES).split()) if len(word) >= tuning.SHORTEST_NAME]
 
 
 def names_in(block: Block) -> list[bytes]:
@@ -36,7 +36,8 @@ def names_in(block: Block) -> list[bytes]:
 
 
 def quoted_lines(call: Block) -> list[str]:
-    return [line for line in map(str.strip, call.quoted.split("\n")) if len(line) >= SHORTEST_LINE][:LINES_TRACED]
+    lines = [line for line in map(str.strip, call.quoted.split("\n")) if len(line) >= tuning.SHORTEST_TRACED_LINE]
+    return lines[: tuning.LINES_TRACED]
 
 
 def _file_name(path: str) -> str:
@@ -93,7 +94,8 @@ class References:
         for copies in self.copies.values():
             later: set[str] = set()
             for copy in reversed(copies) if len(copies) > 1 else ():
-                lines = {line.lstrip(_LINE_NUMBER) for line in copy.text.split("\n") if len(line) >= SHORTEST_LINE}
+                traced = [line for line in copy.text.split("\n") if len(line) >= tuning.SHORTEST_TRACED_LINE]
+                lines = {line.lstrip(_LINE_NUMBER) for line in traced}
                 shares[copy.ref] = len(lines - later) / len(lines) if lines else 0
                 later |= lines
         return shares
@@ -153,5 +155,6 @@ class References:
 
     def _rely_on_earlier_reads(self, call: Block) -> None:
         reads = {copy.ref for copy in self.copies.get(call.path, ())}
-        self.relied_on = call.turn, reads | (self.relied_on[1] if self.relied_on[0] == call.turn else set())
+        turn, earlier = self.relied_on
+        self.relied_on = call.turn, (reads | earlier if turn == call.turn else reads)
         self.used.update(dict.fromkeys(reads, call.turn))

@@ -1,32 +1,29 @@
-"""The session's answers to the proxy, which sees each request and can change it, or send it again as a ping."""
+"""The session's answers to the proxy, which sees each request and can change it. Its pings are in `pinging.py`."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from cachelane.core import turn
-from cachelane.core.bill import NOTHING, Bill
+from cachelane.core.bill import Bill
 from cachelane.core.cache import Entry, Layout, PromptCache
-from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR
+from cachelane.core.prompt import FIVE_MINUTES
 from cachelane.core.turn import Turn
-from cachelane.core.usage import Billed, Usage
-from cachelane.planner import events, expiry, tuning
+from cachelane.core.usage import Usage
+from cachelane.planner import events, tuning
 from cachelane.planner.accounting import checks, drift, lessons, sizes
 from cachelane.planner.accounting.observed import Observed, Previous, Role, Sending
 from cachelane.planner.books import Books
-from cachelane.planner.choose import Option, choose
+from cachelane.planner.choose import Budget, Option, choose
 from cachelane.planner.draft import Draft
-from cachelane.planner.events import TIMED_OUT, Order, Record, Resend, Send
+from cachelane.planner.events import Order, Record, Resend, Send
 from cachelane.planner.forecast.context import Terms
 from cachelane.planner.frozen import NOTHING_FROZEN, Frozen
-from cachelane.planner.moves.situation import LAPSE, Request, RequestMove
-from cachelane.planner.pause import Cue, Pause
-from cachelane.planner.state import MAIN, Ping, Plan, Relayed, Thread, Traits
+from cachelane.planner.moves.situation import PendingRequest, RequestMove
+from cachelane.planner.pause import Cue
+from cachelane.planner.state import MAIN, Plan, Thread
 from cachelane.planner.unmarked import NO_REUSE, Write
-
-RETRY_SECONDS = 2
 
 
 class _Begun(NamedTuple):
@@ -39,26 +36,27 @@ class _Begun(NamedTuple):
 
 class ProxyHand:
     def __init__(self, books: Books, moves: Sequence[RequestMove]) -> None:
-        self._books, self._view, self._client, self._moves = books, books.view, books.client, moves
+        self._books = books
+        self._view = books.view
+        self._client = books.client
+        self._moves = moves
         self._begun: dict[int, _Begun] = {}  # by the plan's id
         self._unmarked = books.knowledge.unmarked
 
-    def _relayed(self, agent: str) -> Relayed:
-        return self._view.relayed.get(agent) or self._view.relayed.setdefault(agent, Relayed())
-
-    @staticmethod
-    def _lessons_key(model: str, traits: Traits) -> str:
-        return f"{traits.upstream} {model} {'subscription' if traits.subscription else 'key'}"
-
     def _lessons(self, plan: Plan) -> lessons.Lessons:
-        return self._books.knowledge.lessons_of(self._lessons_key(plan.prompt.model, plan.traits))
+        return self._books.lessons_for(plan.prompt, plan.traits)
 
     def _draft(self, event: events.Requested | Plan) -> Draft:
-        learned = self._books.knowledge.lessons_of(self._lessons_key(event.prompt.model, event.traits))
-        config = self._view.config
-        draft = Draft(config, learned, event.agent, event.conversation, event.prompt, event.traits, event.at)
-        draft.plugin_prunes = self._view.plugin_prunes(self._books.thread(event.agent), event.at)
-        return draft
+        return Draft(
+            config=self._view.config,
+            lessons=self._books.lessons_for(event.prompt, event.traits),
+            agent=event.agent,
+            conversation=event.conversation,
+            prompt=event.prompt,
+            traits=event.traits,
+            at=event.at,
+            plugin_prunes=self._view.plugin_prunes(self._books.thread(event.agent), event.at),
+        )
 
     def _plain_terms(self, plan: Plan, form: Usage) -> Terms:
         is_chosen = plan.agent == MAIN and self._client.chosen_ttl
@@ -67,7 +65,9 @@ class ProxyHand:
     # A request
 
     def requested(self, event: events.Requested) -> Send:
-        conversation, prompt, draft = event.conversation, event.prompt, self._draft(event)
+        conversation = event.conversation
+        prompt = event.prompt
+        draft = self._draft(event)
         self._client.subscription |= event.traits.subscription
         self._presume_warm(event)
         if not prompt.markers and (shared := self._unmarked.cached_head(prompt)):
@@ -79,7 +79,8 @@ class ProxyHand:
         conversation.references = conversation.references.follow(prompt, conversation.frozen.pruned)
         if not self._view.is_active:
             return Send(draft.untouched())
-        plan = draft.lay_out(frozen := self._restored(draft))
+        frozen = self._restored(draft)
+        plan = draft.lay_out(frozen)
         if restored := len(conversation.frozen.pruned) - len(frozen.pruned):
             plan.reasons = (f"restored {restored} pruned results",)
         if event.decide:
@@ -91,8 +92,10 @@ class ProxyHand:
 
     def _presume_warm(self, event: events.Requested) -> None:
         """Joining a conversation midway, take its cache to be live. The other guess could rewrite a warm prefix."""
-        conversation, prompt, thread = event.conversation, event.prompt, self._books.thread(event.agent)
-        was_seen = conversation.last_at or self._relayed(event.agent).plan or thread.compacted
+        conversation = event.conversation
+        prompt = event.prompt
+        thread = self._books.thread(event.agent)
+        was_seen = conversation.last_at or self._books.relayed(event.agent).plan or thread.compacted
         has_lapsed = thread.requests and (event.at > thread.warm_until or thread.model != prompt.model)
         if was_seen or has_lapsed or self._client.known_cold or not prompt.markers:
             return
@@ -101,7 +104,8 @@ class ProxyHand:
 
     @staticmethod
     def _restored(draft: Draft) -> Frozen:
-        frozen, conversation = draft.standing(), draft.conversation
+        frozen = draft.standing()
+        conversation = draft.conversation
         if not frozen.pruned:
             return frozen
         globs = draft.config["classification.pin"], draft.config["classification.exclude"]
@@ -109,31 +113,40 @@ class ProxyHand:
         conversation.checked_globs = None if needed else globs
         return frozen.without(needed) if needed else frozen
 
+    def _budget(self, draft: Draft, terms: Terms, size: int) -> Budget:
+        at = draft.at
+        if draft.prompt.markers:
+            return self._view.budget(at, plain=self._books.thread(draft.agent).baseline.expected(terms, size, at))
+        times = 1 if self._unmarked.has_bet(at) else tuning.FIRST_WRITE_GRACE
+        budget = self._view.budget(at, plain=Bill.of(terms.model, terms.form.like(input=size), times))
+        return budget._replace(promised=budget.promised + self._unmarked.surcharges(at))
+
     def _improved(self, draft: Draft, plan: Plan) -> Plan:
-        view, thread, at, predicted = self._view, self._books.thread(draft.agent), draft.at, plan.predicted
-        thread.lessons_key = thread.lessons_key or self._lessons_key(draft.prompt.model, draft.traits)
+        """Each move in turn may better the plan that the one before it left."""
+        view = self._view
+        thread = self._books.thread(draft.agent)
+        thread.lessons_key = thread.lessons_key or self._books.lessons_key(draft.prompt, draft.traits)
+        size = plan.predicted.prompt
         terms = self._plain_terms(plan, thread.form._replace(fast=draft.traits.fast))
-        plain = thread.baseline.expected(terms, predicted.prompt, at)
-        budget = view.budget(at, plain)
+        budget = self._budget(draft, terms, size)
         reuse = NO_REUSE
         if not draft.prompt.markers:
-            times = 1 if self._unmarked.has_bet(at) else tuning.FIRST_WRITE_GRACE
-            plain = Bill.of(terms.model, terms.form.like(input=predicted.prompt), times)
-            budget = budget._replace(plain=plain, promised=budget.promised + self._unmarked.surcharges(at))
-            reuse = self._unmarked.reuse(draft.prompt, at, last_request_at=draft.conversation.last_at)
-        outlook = view.outlook(draft.agent, thread, terms._replace(ttl=plan.ttl or terms.ttl), predicted.prompt, at)
+            reuse = self._unmarked.reuse(draft.prompt, draft.at, last_request_at=draft.conversation.last_at)
+        outlook = view.outlook(draft.agent, thread, terms._replace(ttl=plan.ttl or terms.ttl), size, draft.at)
         outlook.requests = max(outlook.requests, draft.prompt.turn)
-        room, chosen = view.room(terms.model, wide=draft.traits.wide), Option(plan, plan.bill)
+        room = view.room(terms.model, wide=draft.traits.wide)
+        chosen = Option(plan, now=plan.bill)
         for move in self._moves:
-            options = move(Request(draft, chosen.what, outlook, view.tariff, room, reuse))
-            chosen = choose(budget, chosen._replace(later=NOTHING, at_risk=NOTHING), options)
+            options = move(PendingRequest(draft, chosen.what, outlook, view.tariff, room=room, reuse=reuse))
+            chosen = choose(budget, Option(chosen.what, now=chosen.now), options)
         return chosen.what
 
     def sent(self, plan: Plan) -> None:
-        conversation, prompt = plan.conversation, plan.prompt
+        conversation = plan.conversation
+        prompt = plan.prompt
         if not plan.traits.side:
             conversation.frozen = plan.effect.frozen
-            self._relayed(plan.agent).unanswered += 1
+            self._books.relayed(plan.agent).unanswered += 1
         if not plan.traits.side or prompt.extends(*conversation.sent):
             conversation.sent = prompt.tip
         if not prompt.markers and (written := plan.predicted.written):
@@ -143,26 +156,27 @@ class ProxyHand:
             self._unmarked.begin_write(id(plan), write)
 
     def failed(self, event: events.Failed) -> list[Order]:
-        relayed = self._relayed(event.plan.agent)
+        relayed = self._books.relayed(event.plan.agent)
         relayed.failures += 1
-        return (
-            [Resend()]
-            if checks.should_resend(self._lessons(event.plan), event.plan, event.status, relayed.failures)
-            else []
-        )
+        should_resend = checks.should_resend(self._lessons(event.plan), event.plan, event.status, relayed.failures)
+        return [Resend()] if should_resend else []
 
     def dropped(self, plan: Plan) -> None:
         self._unmarked.end_write(id(plan))
         self._stop_waiting(plan)
 
     def _stop_waiting(self, plan: Plan) -> None:
-        relayed = self._relayed(plan.agent)
-        relayed.unanswered = max(0, relayed.unanswered - (not plan.traits.side))
+        relayed = self._books.relayed(plan.agent)
+        if not plan.traits.side:
+            relayed.unanswered = max(0, relayed.unanswered - 1)
 
     def accepted(self, event: events.Accepted) -> list[Order]:
         """The cache's clock is already running, so pings may start too. Says which plan really went out."""
-        plan, books = event.plan, self._books
-        conversation, thread, relayed = plan.conversation, books.thread(plan.agent), self._relayed(plan.agent)
+        plan = event.plan
+        books = self._books
+        conversation = plan.conversation
+        thread = books.thread(plan.agent)
+        relayed = self._books.relayed(plan.agent)
         self._stop_waiting(plan)
         if event.refusal:
             self._unmarked.end_write(id(plan))
@@ -176,7 +190,7 @@ class ProxyHand:
         conversation.cache.record(plan.layout, plan.live, plan.markers, plan.lookup, plan.at)
         thread.agent_type = plan.traits.agent_type or thread.agent_type
         was_renewed = thread.pings > 0 and plan.at > thread.at + thread.ttl and plan.is_warm
-        self._begun[id(plan)] = _Begun(thread.previous, relayed.plan, was_renewed)
+        self._begun[id(plan)] = _Begun(previous=thread.previous, before=relayed.plan, was_renewed=was_renewed)
         if not plan.traits.side:
             self._begin_turn(plan, event.usage)
         return [Send(plan)]
@@ -186,13 +200,13 @@ class ProxyHand:
 
     def _begin_turn(self, plan: Plan, usage: Usage) -> None:
         thread = self._books.thread(plan.agent)
-        relayed = self._relayed(plan.agent)
+        relayed = self._books.relayed(plan.agent)
         if not plan.prompt.markers:
             is_bet = plan.last in plan.markers and not plan.conversation.last_at
             cached = plan.conversation.cache.entries
             self._unmarked.note_accepted(plan.prompt, plan.at, cached, is_bet=is_bet, was_read=plan.lookup.hit >= 0)
         self._books.began(plan.agent, plan.at, self._sending(plan), "proxy", foreign=plan.traits.foreign)
-        thread.lessons_key = self._lessons_key(plan.prompt.model, plan.traits)
+        thread.lessons_key = self._books.lessons_key(plan.prompt, plan.traits)
         thread.cached = usage.prompt
         thread.size = usage.prompt
         if not plan.traits.pingable or not usage.cache_read + usage.written:
@@ -205,13 +219,6 @@ class ProxyHand:
 
     # Its reply
 
-    def _observe(self, plan: Plan, role: Role, billed: Billed) -> Observed:
-        sent = Sending(plan.conversation.model, plan.ttl)
-        observed = self._books.observe(plan.agent, plan.at, "proxy", role, billed, sent)
-        own_ttl = min(observed.plain.ttl, plan.prompt.ttl) if plan.prompt.markers else 0
-        observed.plain = sent._replace(ttl=own_ttl)
-        return observed
-
     def answered(self, event: events.Answered) -> list[Order]:
         plan = event.plan
         reply = event.reply
@@ -221,7 +228,7 @@ class ProxyHand:
             return []
         self._books.note_proxied(reply.billed.usage)
         plan.conversation.model = self._books.knowledge.models.serving(plan.prompt.model, reply.model)
-        observed = self._observe(plan, Role.SIDE if plan.traits.side else Role.TURN, reply.billed)
+        observed = self._books.observe_plan(plan, Role.SIDE if plan.traits.side else Role.TURN, reply.billed)
         observed.message_id = reply.id or None
         # The id that was asked for names the thread's model, and the reply may give another for the same one.
         is_same_model = begun.previous.model == plan.prompt.model
@@ -244,7 +251,7 @@ class ProxyHand:
         conversation = plan.conversation
         before = begun.before
         thread = self._books.thread(plan.agent)
-        is_our_miss = self._check(event, begun, thread)
+        is_our_miss = self._is_our_miss(event, begun, thread)
         newly_pruned = len(plan.effect.pruned) - conversation.pruned
         sizes.calibrate(plan, before, event.reply, thread)
         was_restored = bool(before and before.effect.results) and not plan.effect.results
@@ -284,14 +291,12 @@ class ProxyHand:
             return turn.EDITED_HISTORY
         return turn.PRUNE if is_pruned else ""
 
-    def _check(self, event: events.Answered, begun: _Begun, thread: Thread) -> bool:
-        """Whether something that we added is to blame for a miss."""
-        plan, cache, learned, usage = (
-            event.plan,
-            event.plan.conversation.cache,
-            self._lessons(event.plan),
-            event.reply.usage,
-        )
+    def _is_our_miss(self, event: events.Answered, begun: _Begun, thread: Thread) -> bool:
+        """Whether something that we added is to blame for a miss. The cache's model and the lessons are corrected."""
+        plan = event.plan
+        cache = plan.conversation.cache
+        learned = self._lessons(plan)
+        usage = event.reply.usage
         assert usage
         if checks.lost_its_hour(learned, plan, usage):
             until = plan.at + FIVE_MINUTES
@@ -300,90 +305,12 @@ class ProxyHand:
             ]
             plan.markers = dict.fromkeys(plan.markers, FIVE_MINUTES)
             if thread.at == plan.at:
-                thread.ttl, thread.warm_until = FIVE_MINUTES, until
+                thread.ttl = FIVE_MINUTES
+                thread.warm_until = until
         if checks.miscounted(learned, plan, event.reply):  # which explains any miss; what was written is not our plan
             cache.entries = [entry for entry in cache.entries if entry.block <= max(-1, plan.lookup.hit)]
             return True
         return not checks.read_as_predicted(learned, plan, usage, renewed=begun.was_renewed)
-
-    # Pings
-
-    def due(self, agent: str) -> float:
-        relayed, thread = self._view.relayed.get(agent), self._books.state.threads.get(agent)
-        if not relayed or not thread or not relayed.plan or relayed.unanswered:
-            return math.inf
-        if relayed.ping:
-            return math.inf if relayed.retry_at is None else relayed.retry_at
-        return self._view.ping_due(thread) if self._view.may_ping(thread, thread.at) else math.inf
-
-    def ticked(self, at: float) -> list[Order]:
-        """The main thread first, then the larger before the smaller: the cap may not have room for all."""
-        threads = self._books.state.threads
-        due = [agent for agent in self._view.relayed if self.due(agent) <= at]
-        orders: list[Order] = []
-        for agent in sorted(due, key=lambda agent: (agent != MAIN, -threads[agent].cached)):
-            relayed = self._view.relayed[agent]
-            retry = relayed.ping
-            relayed.ping = None
-            relayed.retry_at = None
-            choice = self._choose_ping(threads[agent], relayed.plan, retry, at)
-            if isinstance(choice, Ping):
-                relayed.ping = choice
-                orders.append(choice)
-            else:
-                threads[agent].let_lapse(is_capped=choice.is_capped)
-        return orders
-
-    def _choose_ping(self, thread: Thread, last: Plan | None, retry: Ping | None, at: float) -> Ping | expiry.Verdict:
-        if not last or thread.pause is not Pause.OPEN:
-            return expiry.Verdict(LAPSE)
-        if not retry:
-            is_quiet = at < self._client.quiet_until
-            return expiry.Verdict(LAPSE) if is_quiet else expiry.at_tick(self._view, thread, last, at)
-        if at >= retry.deadline or not self._view.budget(at).affords(retry.plan.bill):
-            return expiry.Verdict(LAPSE)
-        retry.plan.at = at
-        retry.is_retry = True
-        return retry
-
-    def pinged(self, event: events.Pinged) -> list[Order]:
-        plan = event.ping.plan
-        relayed = self._relayed(plan.agent)
-        is_current = bool(relayed.plan and relayed.plan.prompt is plan.prompt)
-        relayed.ping = None
-        if event.usage:
-            return self._enter_ping(event, event.usage, is_current=is_current)
-        checks.ping_failed(self._lessons(plan), event.status, event.message, event.at)
-        retry_at = event.at + max(RETRY_SECONDS, event.retry_after)
-        self._client.quiet_until = max(self._client.quiet_until, event.at + min(event.retry_after, ONE_HOUR))
-        may_retry = checks.is_passing(event.status) and not event.ping.is_retry and retry_at < event.ping.deadline
-        if is_current and may_retry:
-            relayed.ping = event.ping
-            relayed.retry_at = retry_at
-        elif is_current:
-            self._books.thread(plan.agent).follow(Cue.LET_GO)
-        if event.status != TIMED_OUT:
-            return []
-        # One that timed out may well have been billed, so it is counted.
-        observed = self._observe(plan, Role.PING, Billed(plan.predicted, plan.predicted.prompt))
-        turns, _ = self._books.ping(observed, plan.bill, expected_read=0)
-        return [*map(Record, turns)]
-
-    def _enter_ping(self, event: events.Pinged, usage: Usage, *, is_current: bool) -> list[Order]:
-        plan = event.ping.plan
-        thread = self._books.thread(plan.agent)
-        if is_current:
-            plan.conversation.cache.record(plan.layout, plan.live, plan.markers, plan.lookup, plan.at)
-        if event.ping.probe and usage.written:  # which proves nothing, since only the client's documents promise it
-            self._lessons(plan).stand_down(lessons.PROBE, "the start of a conversation had expired", event.at)
-        elif event.ping.probe:
-            self._lessons(plan).worked(lessons.KEEPALIVE, event.at)
-        expected_read = thread.cached if is_current and not event.ping.probe else 0
-        observed = self._observe(plan, Role.PING, Billed(usage, usage.prompt))
-        turns, did_renew = self._books.ping(observed, plan.bill, expected_read=expected_read)
-        if expected_read and not did_renew:
-            thread.follow(Cue.LET_GO)
-        return [*map(Record, turns)]
 
     def forgotten(self, agent: str) -> None:
         self._view.relayed.pop(agent, None)

@@ -18,8 +18,6 @@ from cachelane.planner.moves import compact
 from cachelane.planner.pause import Cue, Pause
 from cachelane.planner.state import MAIN, Thread
 
-OWN_TOOL_TOKENS = 300  # the definitions of our MCP tools, which the plugin cannot see
-
 
 def _records(turns: list[Turn]) -> list[Order]:
     return [Record(turn) for turn in turns]
@@ -55,7 +53,7 @@ class Replies:
     def _observe(self, event: Replied, thread: Thread, usage: Usage, ttl: int) -> Observed:
         sent = Sending(self._books.knowledge.models[event.model or thread.model], ttl, event.effort)
         billed = event.billed if usage is event.billed.usage else Billed(usage, usage.prompt)
-        return self._books.observe(event.agent, event.at, "plugin", event.role, billed, sent)
+        return self._books.observe(event.agent, event.at, source="plugin", role=event.role, billed=billed, sent=sent)
 
     def _turn(self, event: Replied, thread: Thread) -> list[Order]:
         usage = event.billed.usage
@@ -69,7 +67,7 @@ class Replies:
             self._view.lessons(thread).worked(lessons.KEEPALIVE, event.at)
         self._books.began(event.agent, event.at, observed.sent, "plugin")
         thread.lessons_key = self.lessons_key(thread.model)
-        own_tools = OWN_TOOL_TOKENS if self._client.has_plugin and self._client.switches.offers_recall else 0
+        own_tools = tuning.OWN_TOOL_TOKENS if self._client.has_plugin and self._client.switches.offers_recall else 0
         observed.hidden_tools = self._view.deferred(event.agent)
         observed.hidden = observed.hidden_tools + thread.shrunk - thread.fetched - own_tools
         observed.calls = event.calls

@@ -18,7 +18,8 @@ from cachelane.planner.moves.situation import COMPACT, Expiry
 
 
 def _restart(outlook: Outlook, read: int) -> Bill:
-    terms, size = outlook.terms, outlook.after_compaction
+    terms = outlook.terms
+    size = outlook.after_compaction
     return terms.request(size, read) + terms.rereads(size)
 
 
@@ -31,14 +32,14 @@ def at_pause(expiry: Expiry) -> Iterator[Option[str]]:
     outlook = expiry.outlook
     if outlook.size >= tuning.SMALLEST_COMPACTION:
         on_return = _restart(outlook, 0) + outlook.nuisance(tuning.REREADS) + _afterwards(outlook)
-        yield Option(
-            COMPACT, outlook.terms.summary(outlook.size, outlook.size), on_return * (1 - expiry.away(math.inf))
-        )
+        summary = outlook.terms.summary(outlook.size, read=outlook.size)
+        yield Option(COMPACT, now=summary, later=on_return * (1 - expiry.away(math.inf)))
 
 
 def expected_saving(outlook: Outlook, *, cold: bool) -> Bill:
     """Against going on with the whole conversation, should the user do so."""
-    terms, size = outlook.terms, outlook.size
+    terms = outlook.terms
+    size = outlook.size
     return (
         terms.request(size, 0 if cold else size)
         - terms.summary(size, size)
@@ -49,9 +50,10 @@ def expected_saving(outlook: Outlook, *, cold: bool) -> Bill:
 
 def by_window(outlook: Outlook, *, mid_turn: bool) -> Iterator[Option[int]]:
     """A window that the conversation has just filled, so that the client compacts before its next request."""
-    terms, size = outlook.terms, outlook.size
+    terms = outlook.terms
+    size = outlook.size
     window = (size + COMPACTION_BUFFER - 1) // 1000 * 1000
     if size >= tuning.SMALLEST_COMPACTION and size < outlook.compacts_at:
         now = terms.summary(size, size) + _restart(outlook, tuning.HEAD) - terms.request(size, size)
         rereads = tuning.REREADS * (tuning.MID_TURN_FACTOR if mid_turn else 1)
-        yield Option(window, now, outlook.nuisance(rereads) + _afterwards(outlook))
+        yield Option(window, now=now, later=outlook.nuisance(rereads) + _afterwards(outlook))

@@ -8,11 +8,11 @@ from cachelane.core.bill import NOTHING, Bill
 from cachelane.core.prompt import FIVE_MINUTES
 from cachelane.core.usage import Usage
 from cachelane.planner.choose import Option
-from cachelane.planner.moves.situation import Request
+from cachelane.planner.moves.situation import PendingRequest
 from cachelane.planner.state import Plan
 
 
-def options(request: Request) -> Iterator[Option[Plan]]:
+def options(request: PendingRequest) -> Iterator[Option[Plan]]:
     """A marker after the tools and system prompt, and perhaps one at the end."""
     draft = request.draft
     plan = request.plan

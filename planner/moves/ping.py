@@ -16,13 +16,21 @@ from cachelane.planner.state import Plan
 
 def options(expiry: Expiry, at_risk: Bill, *, may_compact: bool) -> Iterator[Option[str]]:
     """Runs of pings that start now, and end in a lapse or a compaction."""
-    pings, away = 0.0, 1.0
+    expected_pings = 0.0
+    still_away = 1.0
     for count in range(1, tuning.PING_RUNS[-1] + 1):
-        pings, away = pings + away, expiry.away(expiry.idle + count * expiry.period)
-        if count in tuning.PING_RUNS:
-            then, run = expiry.after(count * expiry.period), expiry.ping * (pings - 1) + expiry.warm_return * (1 - away)
-            for ending in then.lapsing(), *(compact.at_pause(then) if may_compact else ()):
-                yield Option(PING, expiry.ping, run + (ending.now + ending.later) * away, at_risk)
+        expected_pings += still_away
+        still_away = expiry.away(expiry.idle + count * expiry.period)
+        if count not in tuning.PING_RUNS:
+            continue
+        rest_of_run = expiry.ping * (expected_pings - 1) + expiry.warm_return * (1 - still_away)
+        afterwards = expiry.after(count * expiry.period)
+        endings = [afterwards.lapsing()]
+        if may_compact:
+            endings += compact.at_pause(afterwards)
+        for ending in endings:
+            later = rest_of_run + (ending.now + ending.later) * still_away
+            yield Option(PING, now=expiry.ping, later=later, at_risk=at_risk)
 
 
 def whole(plan: Plan, now: float) -> Plan | None:
@@ -34,7 +42,8 @@ def whole(plan: Plan, now: float) -> Plan | None:
 
 def probe(ping: Plan) -> Plan | None:
     """Its first turn alone. That entry is older than its TTL, so it is there only if reads have renewed it."""
-    prompt, entry = ping.prompt, next((entry for entry in ping.live if entry.block >= 0), None)
+    prompt = ping.prompt
+    entry = next((entry for entry in ping.live if entry.block >= 0), None)
     if not entry or entry.block == ping.lookup.hit or prompt.blocks[entry.block].turn or entry.ttl != ping.ttl:
         return None
     markers = {index: ttl for index, ttl in ping.markers.items() if index < 0} | {entry.block: entry.ttl}

@@ -9,12 +9,11 @@ from itertools import accumulate
 
 from cachelane.core import OWN_TOOL_PREFIXES
 from cachelane.core.prompt import Block, Prompt, Use
-from cachelane.planner import shrinkers
+from cachelane.planner import shrinkers, tuning
 from cachelane.planner.frozen import SHRINK, Decision, Frozen, sha
 from cachelane.planner.protection import EXCLUDED, Protection
 
-SHORTEST_RUN = 6
-_LINE_BITS = 24
+_LINES_PER_SOURCE = 1 << 24
 _WAY_BACK = "; cachelane_expand returns the original"
 _WRITTEN = "content:\n"
 _NUMBERED_LINE = re.compile(r"^ *([0-9]{1,9})[\t\u2192]([^\n]*)\n", re.MULTILINE)
@@ -24,24 +23,35 @@ Reference = tuple[int, int, str, str, str]  # a cut, then its target's tool-use 
 
 def _windows(lines: Sequence[str | None]) -> list[int]:
     """A hash of the run that starts at each line. A text shorter than a run can only repeat as a whole."""
-    if len(lines) < SHORTEST_RUN:
+    if len(lines) < tuning.SHORTEST_REPEAT:
         return [hash(tuple(lines))]
-    return list(map(hash, zip(*(lines[offset:] for offset in range(SHORTEST_RUN)), strict=False)))
+    return list(map(hash, zip(*(lines[offset:] for offset in range(tuning.SHORTEST_REPEAT)), strict=False)))
 
 
 class Lines:
     """A text as it is compared: without Read's line numbers, or the reminders that follow it."""
 
     def __init__(self, call: Block, text: str) -> None:
-        self.call, self.text = call, text
-        self.first, self.numbered = 1, False
-        body = text.partition("<system-reminder>")[0]
-        self.bare = body.split("\n")[: None if len(body) == len(text) else -1]
-        if call.tool == "Read" and (found := _NUMBERED_LINE.findall(content := body.rstrip("\n") + "\n")):
-            first, is_whole = int(found[0][0]), len(found) == content.count("\n")
-            if is_whole and [int(number) for number, _ in found] == list(range(first, first + len(found))):
-                self.first, self.numbered, self.bare = first, True, [line for _, line in found]
+        self.call = call
+        self.text = text
+        body, reminder, _ = text.partition("<system-reminder>")
+        self.bare = body.split("\n")
+        if reminder:
+            self.bare.pop()  # the line that it starts on
+        self.first = 1
+        self.is_numbered = False
+        if call.tool == "Read":
+            self._drop_numbers(body.rstrip("\n") + "\n")
         self.windows = _windows(self.bare)
+
+    def _drop_numbers(self, body: str) -> None:
+        """Only if every line has one, and they run on."""
+        found = _NUMBERED_LINE.findall(body)
+        numbers = [int(number) for number, _ in found]
+        if numbers and numbers == list(range(numbers[0], numbers[0] + body.count("\n"))):
+            self.first = numbers[0]
+            self.is_numbered = True
+            self.bare = [line for _, line in found]
 
 
 @dataclass(slots=True)
@@ -53,46 +63,66 @@ class Source:
     lines: list[str | None]  # None where the text is itself a reference
     first: int
 
+    def run_length(self, start: int, lines: list[str], at: int) -> int:
+        """How many lines from `start` on are the same as `lines` from `at` on."""
+        longest = min(len(lines) - at, len(self.lines) - start)
+        length = 0
+        while length < longest and lines[at + length] == self.lines[start + length]:
+            length += 1
+        return length
+
+
+def _note(text: Lines, at: int, source: Source, start: int, count: int) -> str:
+    here = text.first + at
+    there = source.first + start
+    subject = f"lines {here}-{here + count - 1}" if text.is_numbered else f"{count} lines"
+    return f"[cachelane: {subject} here are the same as lines {there}-{there + count - 1} of {source.label} above]"
+
 
 class Repeats:
     def __init__(self) -> None:
         self._sources: list[Source] = []
-        self._starts: dict[int, int] = {}  # a run's hash, to the newest source and line where it starts
+        self._starts: dict[int, int] = {}  # a run's hash, to the newest source and line where it starts, in one number
 
     def add(self, text: Lines, digest: str, references: list[Reference], *, is_result: bool) -> None:
         """Offer `text` as a target, except for the parts that `references` replace."""
-        lines, call = list[str | None](text.bare), text.call
+        call = text.call
+        lines = list[str | None](text.bare)
         for start, end, *_ in references:
-            low, high = text.text.count("\n", 0, start), text.text.count("\n", 0, end) + 1
+            low = text.text.count("\n", 0, start)
+            high = text.text.count("\n", 0, end) + 1
             lines[low:high] = [None] * (high - low)
         place = f" ({call.path})" if call.path else ""
         label = f"{call.tool} {'result' if is_result else 'input'} {call.ref}{place}"
-        base = len(self._sources) << _LINE_BITS
-        self._sources.append(Source(call.ref, is_result, digest, label, lines, text.first))
+        base = len(self._sources) * _LINES_PER_SOURCE
+        self._sources.append(Source(call.ref, is_result, sha=digest, label=label, lines=lines, first=text.first))
         windows = _windows(lines) if references else text.windows
         self._starts.update(zip(windows, range(base, base + len(windows)), strict=True))
 
     def find(self, text: Lines, pruned: Container[str]) -> list[Reference]:
         matches = [(at, known) for at, known in enumerate(map(self._starts.get, text.windows)) if known is not None]
-        offsets = [0, *accumulate([len(line) + 1 for line in text.text.split("\n")])] if matches else []
-        lines, shortest, done = text.bare, min(SHORTEST_RUN, len(text.bare)), 0
+        if not matches:
+            return []
+        offsets = [0, *accumulate([len(line) + 1 for line in text.text.split("\n")])]
+        shortest = max(1, min(tuning.SHORTEST_REPEAT, len(text.bare)))
+        lines_done = 0
         references: list[Reference] = []
         for at, known in matches:
-            source, index = self._sources[known >> _LINE_BITS], known % (1 << _LINE_BITS)
-            if at < done or (source.is_result and source.use in pruned):
+            number, source_line = divmod(known, _LINES_PER_SOURCE)
+            source = self._sources[number]
+            if at < lines_done or (source.is_result and source.use in pruned):
                 continue
-            length, most = 0, min(len(lines) - at, len(source.lines) - index)
-            while length < most and lines[at + length] == source.lines[index + length]:
-                length += 1
-            if length < max(1, shortest):
+            length = source.run_length(source_line, text.bare, at)
+            if length < shortest:
                 continue
+            lines_done = at + length
             # A partial run keeps its first line, which lets a reader find the place without counting.
-            skip = int(length < len(lines) and not (text.numbered and source.label.startswith("Read")))
-            low, count, done = source.first + index + skip, length - skip, at + length
-            subject = f"lines {text.first + at + skip}-{text.first + done - 1}" if text.numbered else f"{count} lines"
-            note = f"[cachelane: {subject} here are the same as lines {low}-{low + count - 1} of {source.label} above]"
-            start, end = offsets[at + skip], offsets[done] - 1
-            if end - start > 1.5 * len(note):
+            both_are_numbered = text.is_numbered and source.label.startswith("Read")
+            kept = 1 if length < len(text.bare) and not both_are_numbered else 0
+            note = _note(text, at + kept, source, start=source_line + kept, count=length - kept)
+            start = offsets[at + kept]
+            end = offsets[lines_done] - 1
+            if end - start > tuning.REPEAT_OVER_NOTE * len(note):
                 references.append((start, end, note, source.use, source.sha))
         return references
 
@@ -109,7 +139,9 @@ class Shrinker:
         self.restart()
 
     def restart(self) -> None:
-        self._repeats, self._uses, self._tip = Repeats(), 0, (-1, 0)
+        self._repeats = Repeats()
+        self._uses = 0
+        self._tip = (-1, 0)
 
     def shrink(self, prompt: Prompt, frozen: Frozen, fresh: int, protection: Protection, enabled: list[str]) -> Frozen:
         """`frozen`, with a decision for each result from block `fresh` on that is worth shrinking."""
@@ -117,25 +149,33 @@ class Shrinker:
             self.restart()
         decisions = {}
         for use in sorted(prompt.uses[self._uses :], key=lambda use: use.result):
-            call, result = prompt.blocks[use.call], prompt.blocks[use.result]
+            call = prompt.blocks[use.call]
+            result = prompt.blocks[use.result]
             if protection.chosen_by_user(call) == EXCLUDED:
                 continue
             if use.tool == "Write" and (written := call.text.partition(_WRITTEN)[2]):
                 self._repeats.add(Lines(call, written), sha(call.text), [], is_result=False)
-            if result.parts == ("text",) and shrinkers.LEAST_SAVING < len(result.text) <= shrinkers.LONGEST_TEXT:
-                is_open = use.result >= fresh and use.id not in frozen.shrunk and _may_shrink(prompt, use, protection)
-                if use.id not in frozen.pruned and (decision := self._take_in(prompt, use, frozen, enabled * is_open)):
-                    decisions[use.id] = decision
-        self._uses, self._tip = len(prompt.uses), prompt.tip
+            is_worth_indexing = shrinkers.LEAST_SAVING < len(result.text) <= shrinkers.LONGEST_TEXT
+            if result.parts != ("text",) or not is_worth_indexing or use.id in frozen.pruned:
+                continue
+            is_open = use.result >= fresh and use.id not in frozen.shrunk and _may_shrink(prompt, use, protection)
+            if decision := self._take_in(prompt, use, frozen, enabled if is_open else []):
+                decisions[use.id] = decision
+        self._uses = len(prompt.uses)
+        self._tip = prompt.tip
         return replace(frozen, shrunk=frozen.shrunk | decisions) if decisions else frozen
 
     def _take_in(self, prompt: Prompt, use: Use, frozen: Frozen, enabled: list[str]) -> Decision | None:
         """Indexes a result as the model will see it, after any of the `enabled` shrinkers."""
-        call, text, known = prompt.blocks[use.call], prompt.blocks[use.result].text, frozen.shrunk.get(use.id)
-        stages, references = (known.stages, known.references) if known else ([], [])
+        call = prompt.blocks[use.call]
+        text = prompt.blocks[use.result].text
+        known = frozen.shrunk.get(use.id)
+        stages = known.stages if known else []
+        references = known.references if known else []
         if enabled and call.command and "<system-reminder>" not in (body := text.partition("\n<system-reminder>")[0]):
             stages = shrinkers.shrink(body, call.command, enabled, way_back=_WAY_BACK)
-        lines, digest = Lines(call, shrinkers.apply_stages(text, stages)), sha(text)
+        lines = Lines(call, shrinkers.apply_stages(text, stages))
+        digest = sha(text)
         if "repeats" in enabled and "[cachelane:" not in text:
             references = self._repeats.find(lines, frozen.pruned)
         self._repeats.add(lines, digest, references, is_result=True)

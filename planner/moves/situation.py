@@ -15,7 +15,7 @@ from cachelane.planner.state import Plan
 from cachelane.planner.unmarked import NO_REUSE, Reuse
 
 
-class Request(NamedTuple):
+class PendingRequest(NamedTuple):
     """A request that is about to go out, as `plan` has it so far."""
 
     draft: Draft
@@ -26,8 +26,10 @@ class Request(NamedTuple):
     reuse: Reuse = NO_REUSE  # for a client that marks nothing
 
 
-RequestMove = Callable[[Request], Iterable[Option[Plan]]]
-LAPSE, PING, COMPACT = "lapse", "ping", "compact"
+RequestMove = Callable[[PendingRequest], Iterable[Option[Plan]]]
+LAPSE = "lapse"
+PING = "ping"
+COMPACT = "compact"
 
 
 class Expiry(NamedTuple):
@@ -46,6 +48,7 @@ class Expiry(NamedTuple):
     pruned_warm_return: Bill | None = None  # if a prune pays even then
 
     def away(self, until: float) -> float:
+        """The chance that the thread has not returned by this many idle seconds."""
         return self.outlook.habits.survival(self.waiting, self.idle, until)
 
     def after(self, seconds: float) -> Expiry:
@@ -56,8 +59,13 @@ class Expiry(NamedTuple):
         return self.pruned_warm_return or self.outlook.terms.request(self.outlook.size, self.outlook.size)
 
     def lapsing(self) -> Option[str]:
-        terms, size = self.outlook.terms, self.outlook.size - self.prunable
-        cold, gone = self.away(self.idle + self.left), self.away(math.inf)
+        terms = self.outlook.terms
+        size = self.outlook.size - self.prunable
+        # The chances that the thread is still away when the cache expires, when its lasting part does, and for good.
+        cold = self.away(self.idle + self.left)
         colder = min(cold, self.away(min(self.lasting_until, tuning.HORIZON))) if self.lasting else cold
-        returns = terms.request(size, self.lasting, times=cold - colder) + terms.request(size, 0, times=colder - gone)
-        return Option(LAPSE, later=returns + self.after_pruning * (cold - gone) + self.warm_return * (1 - cold))
+        gone = self.away(math.inf)
+        partly_cold_return = terms.request(size, read=self.lasting, times=cold - colder)
+        cold_return = terms.request(size, read=0, times=colder - gone)
+        returns = partly_cold_return + cold_return + self.after_pruning * (cold - gone) + self.warm_return * (1 - cold)
+        return Option(LAPSE, later=returns)
