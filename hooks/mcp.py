@@ -22,7 +22,10 @@ from cachelane.store.link import Daemon, presence
 PROTOCOL_VERSIONS = "2025-11-25", "2025-06-18", "2024-11-05"
 LONGEST_MESSAGE = 4 << 20
 HEARTBEAT_SECONDS = 2
-PARSE_ERROR, INVALID_REQUEST, NO_SUCH_METHOD, INVALID_PARAMS = -32700, -32600, -32601, -32602
+PARSE_ERROR = -32700
+INVALID_REQUEST = -32600
+NO_SUCH_METHOD = -32601
+INVALID_PARAMS = -32602
 
 
 class RpcError(Exception):
@@ -68,11 +71,8 @@ def respond(line: bytes, tools: Tools) -> dict[str, Any] | None:
             raise RpcError(INVALID_REQUEST, "Invalid request")
         if (identity := message.get("id")) is None or "method" not in message:
             return None
-        return {
-            "jsonrpc": "2.0",
-            "id": identity,
-            "result": _result(message["method"], _object(message.get("params")), tools),
-        }
+        result = _result(message["method"], _object(message.get("params")), tools)
+        return {"jsonrpc": "2.0", "id": identity, "result": result}
     except RpcError as error:
         return {"jsonrpc": "2.0", "id": identity, "error": {"code": error.args[0], "message": error.args[1]}}
 
@@ -98,7 +98,8 @@ class Window:
             with suppress(OSError, CacheLaneError):
                 daemon = self.daemon()
                 # Starting a daemon after a purge would bring the folder back, and forget the user's gateway.
-                (daemon.ensure if self._has_run else daemon.ask)("window", presence(session(), daemon.config))
+                ask = daemon.ensure if self._has_run else daemon.ask
+                ask("window", presence(session(), daemon.config))
             time.sleep(HEARTBEAT_SECONDS)
 
 

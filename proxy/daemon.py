@@ -185,7 +185,7 @@ class Daemon:
 
     async def _handle(self, exchange: Exchange) -> None:
         if not exchange.target.startswith(link.CONTROL.encode()):
-            session = wire.Head(exchange.target, exchange.named).session
+            session = wire.RequestHead(exchange.target, exchange.named).session
             if self._detached and session != wire.NO_SESSION:  # some other program is no reason to stay
                 self._heard_from(session)
             await self._service.relay(exchange)
@@ -247,7 +247,7 @@ class Daemon:
         self._meet(session, route)
         if cold or delegating:
             held = await self._service.traffic.memory.session(session)
-            held.session.handle(events.Hinted(self._service.clock.now(), cold, delegating))
+            held.planner.handle(events.Hinted(self._service.clock.now(), cold, delegating))
 
     async def on_event(self, session: str, event: dict[str, Any], route: Any = None) -> dict[str, Any]:
         self._meet(session, route)
@@ -267,7 +267,7 @@ class Daemon:
         return [lane for lane in self._service.traffic.memory.lanes.values() if lane.reply and call in lane.reply.calls]
 
     async def on_caller(self, call: str) -> str:
-        return next((lane.held.identity for lane in self._callers(call)), "")
+        return next((lane.session.identity for lane in self._callers(call)), "")
 
     async def on_expand(self, call: str, session: str, query: str) -> dict[str, Any] | None:
         """Finds the caller by the id of its call. A session id goes stale after /clear, so it is a last resort."""

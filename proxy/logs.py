@@ -11,7 +11,8 @@ from typing import Any
 
 from cachelane.store import paths
 
-LOG_BYTES, LOG_FILES = 10 << 20, 5
+LOG_BYTES = 10 << 20
+LOG_FILES = 5
 log = logging.getLogger("cachelane")
 log.addHandler(logging.NullHandler())
 
@@ -25,7 +26,12 @@ class _WithoutMessages(logging.Formatter):
 def start() -> None:
     stop()
     handler = RotatingFileHandler(
-        paths.own(paths.LOG), "a", LOG_BYTES, LOG_FILES - 1, "utf-8", delay=True, errors="backslashreplace"
+        paths.own(paths.LOG),
+        maxBytes=LOG_BYTES,
+        backupCount=LOG_FILES - 1,
+        encoding="utf-8",
+        delay=True,
+        errors="backslashreplace",
     )
     handler.setFormatter(_WithoutMessages("%(asctime)s %(levelname)s %(message)s"))
     logging.raiseExceptions = False  # a full disk must not disturb a request

@@ -31,7 +31,9 @@ from cachelane.proxy.wire import NO_SESSION
 from cachelane.store import recall
 
 T = TypeVar("T")
-MOST_SESSIONS, MOST_LANES, MOST_BODY_BYTES = 1000, 256, 32 << 20
+MOST_SESSIONS = 1000
+MOST_LANES = 256
+MOST_BODY_BYTES = 32 << 20
 
 
 class Login(NamedTuple):
@@ -53,18 +55,18 @@ class Lineage:
 
 
 @dataclass(slots=True)
-class Held:
+class OpenSession:
     identity: str
-    session: Session
+    planner: Session
     used_at: float
-    due: float = math.inf
+    due: float = math.inf  # when its next ping must be decided
 
 
 @dataclass(slots=True)
 class Lane:
     """One thread's way through the proxy."""
 
-    held: Held
+    session: OpenSession
     agent: str  # for a caller without a session id, it names the conversation
     used_at: float
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -78,13 +80,19 @@ class Lane:
 
     @property
     def body_bytes(self) -> int:
-        return sum({id(held): len(held.body) for held in (self.request, self.parsed) if held}.values())
+        return sum({id(request): len(request.body) for request in (self.request, self.parsed) if request}.values())
+
+
+def _row_of(decision: Decision) -> recall.FrozenRow:
+    return decision.kind, decision.use, decision.source, (decision.stages, decision.references)
 
 
 class Memory:
     def __init__(self, storage: Storage, knowledge: Knowledge, clock: Clock) -> None:
-        self._storage, self._knowledge, self._clock = storage, knowledge, clock
-        self.sessions: OrderedDict[str, Held] = OrderedDict()
+        self._storage = storage
+        self._knowledge = knowledge
+        self._clock = clock
+        self.sessions: OrderedDict[str, OpenSession] = OrderedDict()
         self.lanes: OrderedDict[tuple[str, str], Lane] = OrderedDict()
         self._saved: dict[str, str] = {}  # what is learned, as it was last written
         self._has_learned = False
@@ -113,137 +121,166 @@ class Memory:
         for key, text in lessons.items():
             self._knowledge.lessons[key] = self._checked("lessons", partial(stored.load, Lessons, text)) or Lessons()
 
-    async def session(self, identity: str) -> Held:
+    async def session(self, identity: str) -> OpenSession:
         """Raises CacheLaneError if the store cannot be read: that is not the same as nothing being stored."""
         if identity not in self.sessions:
             await self.recall_learning()
             text = await self._storage.read(lambda db: recall.session_state(db, identity))
-            state = (
-                None if text is None else self._checked("state of a session", lambda: stored.load(SessionState, text))
-            )
-            self.sessions.setdefault(identity, Held(identity, Session(identity, self._knowledge, state), 0))
+            state = None
+            if text is not None:
+                state = self._checked("state of a session", partial(stored.load, SessionState, text))
+            opened = OpenSession(identity, Session(identity, self._knowledge, state), used_at=0)
+            self.sessions.setdefault(identity, opened)  # another request may have opened it meanwhile
         self.sessions.move_to_end(identity)
         self.sessions[identity].used_at = self._clock.now()
         return self.sessions[identity]
 
-    def lane(self, held: Held, agent: str) -> Lane:
-        key = held.identity, agent
-        lane = self.lanes.get(key) or self.lanes.setdefault(key, Lane(held, agent, 0))
+    def lane(self, session: OpenSession, agent: str) -> Lane:
+        key = session.identity, agent
+        lane = self.lanes.get(key) or self.lanes.setdefault(key, Lane(session, agent, 0))
         self.lanes.move_to_end(key)
-        lane.used_at = held.used_at
+        lane.used_at = session.used_at
         return lane
 
-    def lanes_of(self, session: str) -> list[Lane]:
-        return [lane for (identity, _), lane in self.lanes.items() if identity == session]
+    def lanes_of(self, identity: str) -> list[Lane]:
+        return [lane for lane in self.lanes.values() if lane.session.identity == identity]
 
     def _remembered(self, text: object) -> Remembered | None:
         return self._checked("state of a conversation", lambda: stored.load(Remembered, text))
 
     async def lineage(self, lane: Lane, prompt: Prompt) -> Lineage:
         root = prompt.root
-        key = fingerprint(lane.held.identity, "" if lane.held.identity == NO_SESSION else lane.agent, str(root))
+        agent = "" if lane.session.identity == NO_SESSION else lane.agent
+        key = fingerprint(lane.session.identity, agent, str(root))
         if lane.lineage and lane.lineage.key == key:
-            lane.lineage.conversation.model = self._knowledge.models[lane.lineage.conversation.model.name]
+            conversation = lane.lineage.conversation
+            conversation.model = self._knowledge.models[conversation.model.name]  # the table may have been edited
             return lane.lineage
+        lineage = Lineage(key, root, Conversation(self._knowledge.models[prompt.model]))
+        await self._restore(lineage, prompt)
+        return lineage
+
+    async def _restore(self, lineage: Lineage, prompt: Prompt) -> None:
+        """From its own stored state, or for a fork from its parent's."""
 
         def find(db: Connection) -> list[tuple[int, object, list[recall.FrozenRow]]]:
-            own = recall.state_of(db, key)
-            found = [(key, own)] if own is not None else recall.relatives(db, root) if prompt.turn else []
-            return [(number, text, recall.frozen_rows(db, number)) for number, text in found]
+            own = recall.state_of(db, lineage.key)
+            if own is not None:
+                found = [(lineage.key, own)]
+            else:
+                found = recall.relatives(db, lineage.root) if prompt.turn else []
+            return [(key, text, recall.frozen_rows(db, key)) for key, text in found]
 
-        lineage, ids = (
-            Lineage(key, root, Conversation(self._knowledge.models[prompt.model])),
-            {use.id for use in prompt.uses},
-        )
-        for number, text, rows in await self._storage.read(find):  # its own, or for a fork its parent's
+        use_ids = {use.id for use in prompt.uses}
+        for key, text, rows in await self._storage.read(find):
             state = self._remembered(text)
-            if number == key or (state and prompt.extends(*state.sent)) or any(row[1] in ids for row in rows):
-                frozen = self._checked("decisions", lambda rows=rows: stored.frozen_from(rows)) or NOTHING_FROZEN  # type: ignore[misc]
-                lineage.conversation.frozen, lineage.stored = frozen, frozen if number == key else NOTHING_FROZEN
-                if state:
-                    state.restore(lineage.conversation)
-                break
-        return lineage
+            is_own = key == lineage.key
+            is_parent = (state and prompt.extends(*state.sent)) or any(use in use_ids for _, use, _, _ in rows)
+            if not is_own and not is_parent:
+                continue
+            frozen = self._checked("decisions", partial(stored.frozen_from, rows)) or NOTHING_FROZEN
+            lineage.conversation.frozen = frozen
+            if is_own:
+                lineage.stored = frozen
+            if state:
+                state.restore(lineage.conversation)
+            return
 
     async def freeze(self, lineage: Lineage, frozen: Frozen, now: float) -> bool:
         """Whether these decisions are stored, so that a request may depend on them."""
         if frozen is lineage.stored:
             return True
-        if not await self._storage.now(
-            self._change(lineage, lineage.stored, frozen, now), undo=self._change(lineage, frozen, lineage.stored, now)
-        ):
+        change = self._change(lineage, before=lineage.stored, after=frozen, now=now)
+        undo = self._change(lineage, before=frozen, after=lineage.stored, now=now)
+        if not await self._storage.now(change, undo=undo):
             return False
         lineage.stored = frozen
         return True
 
     @staticmethod
-    def _change(lineage: Lineage, before: Frozen, after: Frozen, now: float) -> Change:
+    def _change(lineage: Lineage, *, before: Frozen, after: Frozen, now: float) -> Change:
         state = stored.dump(Remembered.of(lineage.conversation))
 
         def write(db: Connection) -> None:
             if before is not after:
-                old, new = before.rows(), after.rows()
-                added: list[Decision] = [decision for key, decision in new.items() if old.get(key) != decision]
-                rows = [(d.kind, d.use, d.source, (d.stages, d.references)) for d in added]
-                recall.change_frozen(db, lineage.key, old.keys() - new.keys(), rows)
+                old = before.rows()
+                new = after.rows()
+                added = [decision for key, decision in new.items() if old.get(key) != decision]
+                recall.change_frozen(db, lineage.key, gone=old.keys() - new.keys(), new=map(_row_of, added))
             recall.save_state(db, lineage.key, lineage.root, state, now)
 
         return write
 
-    def save(self, held: Held, lineage: Lineage | None = None) -> None:
-        now, knowledge = self._clock.now(), self._knowledge
-        learned = {recall.LESSONS + key: stored.dump(lessons) for key, lessons in knowledge.lessons.items()}
-        learned[recall.HABITS] = stored.dump(knowledge.habits)
+    def _newly_learned(self) -> dict[str, str]:
+        learned = {recall.LESSONS + key: stored.dump(lessons) for key, lessons in self._knowledge.lessons.items()}
+        learned[recall.HABITS] = stored.dump(self._knowledge.habits)
         news = {key: text for key, text in learned.items() if self._saved.get(key) != text}
-        state = stored.dump(held.session.state) if held.identity != NO_SESSION else ""
-        self._saved, conversation = learned, None
+        self._saved = learned
+        return news
+
+    def save(self, session: OpenSession, lineage: Lineage | None = None) -> None:
+        now = self._clock.now()
+        news = self._newly_learned()
+        state = stored.dump(session.planner.state) if session.identity != NO_SESSION else ""
+        save_conversation = None
         if lineage:  # its decisions differ from the stored ones only after the original was sent in the plan's place
-            conversation, lineage.stored = (
-                self._change(lineage, lineage.stored, lineage.conversation.frozen, now),
-                lineage.conversation.frozen,
-            )
+            save_conversation = self._change(lineage, before=lineage.stored, after=lineage.conversation.frozen, now=now)
+            lineage.stored = lineage.conversation.frozen
 
         def write(db: Connection) -> None:
             for key, text in news.items():
                 recall.learn(db, key, text)
             if state:
-                recall.save_session(db, held.identity, state, now)
-            if conversation:
-                conversation(db)
+                recall.save_session(db, session.identity, state, now)
+            if save_conversation:
+                save_conversation(db)
 
         self._storage.later(write)
 
-    def reschedule(self, held: Held, lane: Lane | None = None) -> None:
-        held.due = held.session.due
-        for other in [lane] if lane else self.lanes_of(held.identity):
-            if other.login and not held.session.may_still_ping(other.agent):
+    def reschedule(self, session: OpenSession, lane: Lane | None = None) -> None:
+        session.due = session.planner.due
+        for other in [lane] if lane else self.lanes_of(session.identity):
+            if other.login and not session.planner.may_still_ping(other.agent):
                 other.login = None
 
     def end(self, identity: str) -> None:
         for lane in self.lanes_of(identity):
             self._drop(lane)
-        if held := self.sessions.pop(identity, None):
-            held.session.handle(events.Ended(self._clock.now()))
-            self.save(held)
+        if session := self.sessions.pop(identity, None):
+            session.planner.handle(events.Ended(self._clock.now()))
+            self.save(session)
 
     def _drop(self, lane: Lane) -> None:
-        del self.lanes[lane.held.identity, lane.agent]
-        lane.held.session.handle(events.Forgotten(self._clock.now(), lane.agent))
+        del self.lanes[lane.session.identity, lane.agent]
+        lane.session.planner.handle(events.Forgotten(self._clock.now(), lane.agent))
         lane.login = None
-        self.reschedule(lane.held, lane)
+        self.reschedule(lane.session, lane)
 
     def evict(self) -> None:
         """Drops what is past its deadline, then the least recently used beyond the limits. Pings come last."""
         now = self._clock.now()
-        while self.sessions and (
-            now - (oldest := next(iter(self.sessions.values()))).used_at > HORIZON or len(self.sessions) > MOST_SESSIONS
-        ):
+        while self.sessions:
+            oldest = next(iter(self.sessions.values()))
+            if now - oldest.used_at <= HORIZON and len(self.sessions) <= MOST_SESSIONS:
+                break
             self.end(oldest.identity)
-        while self.lanes and now - (lane := next(iter(self.lanes.values()))).used_at > HORIZON:
-            self._drop(lane)
-        excess = sum(lane.body_bytes for lane in self.lanes.values()) - MOST_BODY_BYTES
-        if excess > 0 or len(self.lanes) > MOST_LANES:
-            for lane in sorted(list(self.lanes.values())[:-1], key=lambda lane: bool(lane.login)):
-                if (excess > 0 or len(self.lanes) > MOST_LANES) and not lane.in_flight:
-                    excess -= lane.body_bytes
-                    self._drop(lane)
+        while self.lanes:
+            oldest_lane = next(iter(self.lanes.values()))
+            if now - oldest_lane.used_at <= HORIZON:
+                break
+            self._drop(oldest_lane)
+        self._drop_lanes_over_the_limits()
+
+    def _drop_lanes_over_the_limits(self) -> None:
+        body_bytes = sum(lane.body_bytes for lane in self.lanes.values())
+
+        def is_over() -> bool:
+            return body_bytes > MOST_BODY_BYTES or len(self.lanes) > MOST_LANES
+
+        if not is_over():
+            return
+        all_but_the_newest = list(self.lanes.values())[:-1]
+        for lane in sorted(all_but_the_newest, key=lambda lane: bool(lane.login)):
+            if is_over() and not lane.in_flight:
+                body_bytes -= lane.body_bytes
+                self._drop(lane)

@@ -132,7 +132,7 @@ class PrivateProxy:
         exchange.refuse(402, why)
 
     async def _handle(self, exchange: Exchange) -> None:
-        path = wire.Head(exchange.target, {}).path
+        path = wire.RequestHead(exchange.target, {}).path
         if not path.startswith(routes.VIA.encode()):
             exchange.refuse(403, "this proxy serves one command, through the base URL that it was given")
         elif exchange.method != b"POST" or path.endswith(_FREE_POSTS):
@@ -193,7 +193,7 @@ class PrivateProxy:
     def _price_of_due_pings(self) -> float:
         now = self._service.clock.now()
         lanes = self._service.traffic.memory.lanes.values()
-        plans = [lane.plan for lane in lanes if lane.plan and lane.held.session.due_for(lane.agent) <= now]
+        plans = [lane.plan for lane in lanes if lane.plan and lane.session.planner.due_for(lane.agent) <= now]
         reads = [(plan.conversation.model, plan.predicted.like(read=plan.predicted.prompt)) for plan in plans]
         return sum(DOLLARS.price(model, usage, now) for model, usage in reads)
 

@@ -10,7 +10,7 @@ from cachelane.planner.events import NO_ANSWER
 from cachelane.proxy import wire
 from cachelane.proxy.logs import log
 from cachelane.proxy.server import Exchange
-from cachelane.proxy.traffic import Call, Traffic
+from cachelane.proxy.traffic import ClientCall, Traffic
 from cachelane.proxy.upstream import Response, Route, Upstream, UpstreamError
 
 
@@ -27,25 +27,26 @@ async def read_whole(response: Response) -> ReplyReader:
 
 
 class Relay:
-    def __init__(self, exchange: Exchange, head: wire.Head, route: Route, upstream: Upstream, traffic: Traffic) -> None:
-        self._exchange, self._head, self._route, self._upstream, self._traffic = (
-            exchange,
-            head,
-            route,
-            upstream,
-            traffic,
-        )
+    def __init__(
+        self, exchange: Exchange, head: wire.RequestHead, route: Route, upstream: Upstream, traffic: Traffic
+    ) -> None:
+        self._exchange = exchange
+        self._head = head
+        self._route = route
+        self._upstream = upstream
+        self._traffic = traffic
         self._original = wire.Outgoing(exchange.headers, exchange.body)
         self._started = False
         self._reader: ReplyReader | None = None
 
     async def run(self, on_headers: Callable[[Response], object]) -> None:
-        exchange, call = self._exchange, None
+        exchange = self._exchange
+        call = None
         if exchange.method == b"POST" and self._head.path.endswith((wire.MESSAGES, wire.COUNT_TOKENS)):
             call = await self._traffic.prepare(self._head, self._route, self._original)
         try:
-            while not await self._attempt(call, on_headers):
-                pass
+            if not await self._attempt(call, on_headers):
+                await self._attempt(call, on_headers)  # the original, which is never sent twice
         except UpstreamError as error:
             base = self._route.upstream
             log.warning("upstream %s: %s", base, error)
@@ -55,15 +56,17 @@ class Relay:
             if call:  # after whatever else is ready to run: the bookkeeping is never urgent
                 asyncio.get_running_loop().call_soon(self._finish, call)
 
-    def _finish(self, call: Call) -> None:
+    def _finish(self, call: ClientCall) -> None:
         if (reader := self._reader) and not reader.billed:
             reader.close()
             self._traffic.accepted(call, reader)
         self._traffic.finished(call, reader)
 
-    async def _attempt(self, call: Call | None, on_headers: Callable[[Response], object]) -> bool:
+    async def _attempt(self, call: ClientCall | None, on_headers: Callable[[Response], object]) -> bool:
         """False if the upstream did not take our changes, and the original must be sent in their place."""
-        exchange, traffic, outgoing = self._exchange, self._traffic, call.outgoing if call else self._original
+        exchange = self._exchange
+        traffic = self._traffic
+        outgoing = call.outgoing if call else self._original
         try:
             async with self._upstream.open(self._route, exchange.method, self._head.target, *outgoing) as response:
                 if call and response.status >= 400 and traffic.should_resend(call, response.status):
@@ -80,8 +83,9 @@ class Relay:
             return False
         return True
 
-    async def _stream(self, response: Response, call: Call | None) -> None:
-        reader = self._reader = reader_for(response) if call else None
+    async def _stream(self, response: Response, call: ClientCall | None) -> None:
+        reader = reader_for(response) if call else None
+        self._reader = reader
         async for chunk in response.chunks():
             await self._exchange.write(chunk)
             if call and reader:

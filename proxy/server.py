@@ -101,7 +101,8 @@ class Connection(asyncio.Protocol):
         self._server = server
         self._http = h11.Connection(h11.SERVER, max_incomplete_event_size=LARGEST_HEAD)
         self._exchange: Exchange | None = None
-        self._body, self._discarding = io.BytesIO(), False
+        self._body = io.BytesIO()
+        self._discarding = False
         self._task: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self.writable = asyncio.Event()
@@ -148,10 +149,13 @@ class Connection(asyncio.Protocol):
     def answer(self, status: int, value: object, *, with_body: bool = True) -> None:
         body = json.dumps(value).encode()
         headers = [("content-type", "application/json"), ("content-length", str(len(body)))]
-        headers += [("x-should-retry", "false")] * (status == HTTPStatus.PAYMENT_REQUIRED)
-        headers += [("connection", "close")] * self._discarding
+        if status == HTTPStatus.PAYMENT_REQUIRED:
+            headers.append(("x-should-retry", "false"))
+        if self._discarding:
+            headers.append(("connection", "close"))
         head = h11.Response(status_code=status, headers=headers, reason=HTTPStatus(status).phrase)
-        self.send(head, *[h11.Data(data=body)] * with_body, h11.EndOfMessage())
+        content = [h11.Data(data=body)] if with_body else []
+        self.send(head, *content, h11.EndOfMessage())
 
     def _close_after(self, seconds: float | None) -> None:
         if self._timer:
@@ -160,11 +164,11 @@ class Connection(asyncio.Protocol):
 
     def _refuse(self, status: int, message: str) -> None:
         """Closing while the client still sends would reset the connection before it reads why."""
-        self._discarding, self._body = True, io.BytesIO()
+        self._discarding = True
+        self._body = io.BytesIO()
         if self._http.our_state in (h11.IDLE, h11.SEND_RESPONSE):
-            self.answer(
-                status, _error(status, message), with_body=not self._exchange or self._exchange.method != b"HEAD"
-            )
+            with_body = not self._exchange or self._exchange.method != b"HEAD"
+            self.answer(status, _error(status, message), with_body=with_body)
         self._close_after(LINGER_SECONDS)
 
     def _advance(self) -> None:
@@ -186,7 +190,8 @@ class Connection(asyncio.Protocol):
                     self._refuse(413, "the request is over the API's limit of 128 MB")
             elif isinstance(event, h11.EndOfMessage) and self._exchange:
                 self._close_after(None)
-                self._exchange.body, self._body = self._body.getvalue(), io.BytesIO()
+                self._exchange.body = self._body.getvalue()
+                self._body = io.BytesIO()
                 self._task = self._server.spawn(self._serve(self._exchange))
             else:
                 return
@@ -203,7 +208,8 @@ class Connection(asyncio.Protocol):
         try:
             await self._server.handler(exchange)
         finally:
-            self._task = self._exchange = None
+            self._task = None
+            self._exchange = None
             self._end_exchange(exchange)
 
     def _end_exchange(self, exchange: Exchange) -> None:

@@ -82,7 +82,7 @@ class Service:
 
     async def relay(self, exchange: Exchange) -> None:
         self.refresh()
-        head = wire.Head(exchange.target, exchange.named)
+        head = wire.RequestHead(exchange.target, exchange.named)
         try:
             route, target = await self.routing.resolve(exchange.target, head.session, self.config.upstream)
         except Unrouted as refusal:
@@ -91,7 +91,7 @@ class Service:
         on_headers: Callable[[Response], object] = lambda response: self._read_meters(head, response)  # noqa: E731
         await Relay(exchange, head._replace(target=target), route, self.upstream, self.traffic).run(on_headers)
 
-    def _read_meters(self, head: wire.Head, response: Response) -> None:
+    def _read_meters(self, head: wire.RequestHead, response: Response) -> None:
         reported = {}
         for kind, name in _METER_HEADERS.items() if head.is_subscription else ():
             with suppress(ValueError):

@@ -12,9 +12,12 @@ from cachelane.formats.rewrite import Changes, rewrite
 from cachelane.planner.state import OwnEdit, Plan, Traits
 from cachelane.proxy.server import Headers
 
-MESSAGES, COUNT_TOKENS = b"/v1/messages", b"/v1/messages/count_tokens"
-CONTEXT_EDITING_BETA, LONG_TTL_BETA = b"context-management-2025-06-27", b"extended-cache-ttl-2025-04-11"
-_CLEARING, _SUMMARY_PROMPT = "clear_tool_uses", "CRITICAL: Respond with TEXT ONLY."
+MESSAGES = b"/v1/messages"
+COUNT_TOKENS = b"/v1/messages/count_tokens"
+CONTEXT_EDITING_BETA = b"context-management-2025-06-27"
+LONG_TTL_BETA = b"extended-cache-ttl-2025-04-11"
+_CLEARING = "clear_tool_uses"
+_SUMMARY_PROMPT = "CRITICAL: Respond with TEXT ONLY."
 # The API runs these itself, and clearing is not fully compatible with their blocks.
 _SERVER_TOOLS = (
     "advisor",
@@ -31,7 +34,7 @@ class Outgoing(NamedTuple):
     body: bytes
 
 
-class Head(NamedTuple):
+class RequestHead(NamedTuple):
     target: bytes
     named: dict[bytes, bytes]  # the headers, by lower-case name
 
@@ -55,7 +58,7 @@ class Head(NamedTuple):
         return "sk-ant-oat" in self.header(b"authorization") or "oauth-" in self.header(b"anthropic-beta")
 
 
-def _is_side(head: Head, request: Request) -> bool:
+def _is_side(head: RequestHead, request: Request) -> bool:
     if head.path.endswith(COUNT_TOKENS):
         return True
     if request_class := head.header(b"x-claude-code-request-class"):
@@ -75,12 +78,15 @@ def _own_edit(request: Request) -> OwnEdit | None:
     if not edit:
         return None
     trigger = as_object(edit.get("trigger")) or {"type": "input_tokens", "value": 100_000}
-    level, by_uses = count(trigger.get("value")), trigger.get("type") == "tool_uses"
-    keep, least = as_object(edit.get("keep")).get("value", 3), as_object(edit.get("clear_at_least")).get("value")
-    return OwnEdit(count(keep), level * (not by_uses), level * by_uses, count(least))
+    level = count(trigger.get("value"))
+    keep = count(as_object(edit.get("keep")).get("value", 3))
+    at_least = count(as_object(edit.get("clear_at_least")).get("value"))
+    if trigger.get("type") == "tool_uses":
+        return OwnEdit(keep, after_uses=level, at_least=at_least)
+    return OwnEdit(keep, after_tokens=level, at_least=at_least)
 
 
-def traits_of(head: Head, request: Request, upstream: str) -> Traits:
+def traits_of(head: RequestHead, request: Request, upstream: str) -> Traits:
     side = _is_side(head, request)
     summarises = request.prompt.blocks[-1].text.startswith(_SUMMARY_PROMPT)
     return Traits(
@@ -110,14 +116,17 @@ def _with_beta(headers: Headers, beta: bytes) -> Headers:
 
 
 def _edits(request: Request, plan: Plan) -> list[Any]:
-    rules, blocks = plan.effect.frozen.rules, plan.prompt.blocks
+    rules = plan.effect.frozen.rules
+    blocks = plan.prompt.blocks
     served = {block.tool for block in blocks if block.tool and block.kind != "tool_use"}.union(_SERVER_TOOLS)
-    ours = {
+    ours: dict[str, Any] = {
         "type": f"{_CLEARING}_20250919",
         "trigger": {"type": "input_tokens", "value": 1},  # always: `keep` alone sets the frontier
         "keep": {"type": "tool_uses", "value": plan.keep},
         "exclude_tools": [*rules.excluded, *sorted(served - {use.tool for use in plan.prompt.uses})],
-    } | ({"clear_tool_inputs": rules.inputs} if rules.inputs else {})
+    }
+    if rules.inputs:
+        ours["clear_tool_inputs"] = rules.inputs
     return [*(edit for edit in request.edits if not edit["type"].startswith(_CLEARING)), ours]
 
 

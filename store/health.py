@@ -8,6 +8,7 @@ from sqlite3 import Connection
 from cachelane.core import words
 from cachelane.store import recall
 
+_RECENT_SECONDS = 24 * 3600
 # Each mechanism that can stand down, by the name that people know it by.
 _NAMES = {
     "keepalive": "pings",
@@ -25,12 +26,10 @@ def off(db: Connection, now: float) -> dict[str, str]:
     found = {}
     query = "SELECT detail, at FROM details JOIN turns ON id = turn WHERE agent = '' ORDER BY turn DESC LIMIT 1"
     latest = db.execute(query).fetchone()
-    if (
-        latest
-        and now - latest["at"] < 86400
-        and "cachelane_expand" in (why := json.loads(latest[0]).get("no_pruning", ""))
-    ):
-        found["pruning"] = f"in the latest session, {why}"
+    if latest and now - latest["at"] < _RECENT_SECONDS:
+        why = json.loads(latest["detail"]).get("no_pruning", "")
+        if "cachelane_expand" in why:
+            found["pruning"] = f"in the latest session, {why}"
     for key, text in recall.all_of(db, recall.LESSONS).items():
         try:
             for mechanism, rest in json.loads(text).get("rests", {}).items():

@@ -21,7 +21,8 @@ def host_and_port(url: str) -> tuple[str, int]:
     authority = rest.partition("/")[0].rpartition("@")[2]
     host, _, port = authority.rpartition(":")
     if not host or not port.isdigit():
-        host, port = authority, "443" if scheme == "https" else "80"
+        host = authority
+        port = "443" if scheme == "https" else "80"
     return host.strip("[]"), int(port)
 
 
@@ -50,7 +51,9 @@ def to(upstream: str, env: Mapping[str, str]) -> dict[str, str]:
 
     found = {name: env[name] for name in TLS_VARIABLES if env.get(name)}
     found = {name: value if name in _NOT_PATHS else os.path.abspath(value) for name, value in found.items()}
-    return found | ({PROXY: proxy} if (proxy := outbound_proxy(env, upstream)) else {})
+    if proxy := outbound_proxy(env, upstream):
+        found[PROXY] = proxy
+    return found
 
 
 def exempting(env: Mapping[str, str], url: str) -> str | None:

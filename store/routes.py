@@ -10,7 +10,8 @@ from __future__ import annotations
 
 from _blake2 import blake2s  # hashlib would load OpenSSL
 
-VIA, END = "/via/", "/~"
+VIA = "/via/"
+END = "/~"
 _LOOPBACK = "http://127.0.0.1:", "http://localhost:", "http://[::1]:"
 
 
@@ -37,13 +38,17 @@ def split(target: str) -> tuple[str, str, str] | None:
     parts = route.removeprefix(VIA).split("/", 2)
     if not found or not target.startswith(VIA) or len(parts) < 3 or parts[1] not in ("http", "https"):
         return None
-    return parts[0], f"{parts[1]}://{parts[2]}", f"/{rest}"[:-1]
+    key, scheme, address = parts
+    return key, f"{scheme}://{address}", f"/{rest}"[:-1]
 
 
 def of(url: str) -> tuple[str, str] | None:
     """The key and the upstream of a base URL that `bound` made."""
-    parts = split("/" + url.rstrip("/").split("/", 3)[-1]) if url.startswith(_LOOPBACK) else None
-    return parts[:2] if parts and not parts[2] else None
+    path = "/" + url.rstrip("/").split("/", 3)[-1]
+    if not url.startswith(_LOOPBACK) or not (parts := split(path)):
+        return None
+    key, upstream, rest = parts
+    return None if rest else (key, upstream)
 
 
 def is_plain(url: str, port: int) -> bool:
