@@ -90,7 +90,8 @@ def test_grpc_is_sent_as_grpc(mock):
     ],
 )
 def test_without_a_usable_collector_nothing_is_sent_and_the_reason_is_given(mock, collector, variables, reason):
-    variables = {ENDPOINT: collector.url} | variables
+    # As the outbound proxy too, so that an export to the SDK's default address would be caught.
+    variables = {ENDPOINT: collector.url, "HTTP_PROXY": collector.url} | variables
     assert reason in finding(OPT_IN | variables)["detail"]
     assert reason in job(mock, variables)
     assert not collector.requests
