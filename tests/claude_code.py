@@ -32,6 +32,10 @@ STARTING_ENV = dict(os.environ)
 
 @functools.cache
 def binary(version="latest"):
+    if sys.platform == "win32":
+        pytest.skip("Claude Code's Windows build does not start under Wine, so these tests were never ported to it")
+    if sys.platform == "darwin" and "CI" not in os.environ:
+        pytest.skip("a scratch home does not hide your login in the Keychain from Claude Code")
     prefix = PREFIX if version == "latest" else PREFIX / version
     pattern = "node_modules/@anthropic-ai/claude-code-*/claude*"
     prefix.mkdir(exist_ok=True, parents=True)

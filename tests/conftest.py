@@ -19,7 +19,7 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     """Every test gets a scratch home with an awkward name, no login, and no route to the real API."""
-    folder = tmp_path / "Zoë O'Neil"
+    folder = tmp_path / "Zoë O'Neil 果园"
     (folder / "project").mkdir(parents=True)
     for name in list(os.environ):
         if (
@@ -29,12 +29,13 @@ def home(tmp_path, monkeypatch):
             or "PROXY" in name.upper()
         ):
             monkeypatch.delenv(name)
-    for name in "HOME", "USERPROFILE", "LOCALAPPDATA":
+    for name in "HOME", "USERPROFILE", "LOCALAPPDATA", "WIN_PD_OVERRIDE_LOCAL_APPDATA":
         monkeypatch.setenv(name, str(folder))
     monkeypatch.setenv("HTTPS_PROXY", "http://127.0.0.1:9")
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.chdir(folder / "project")
     assert paths.home().startswith(str(folder))
+    assert paths.cache_folder().startswith(str(folder))
     yield folder
     if os.path.exists(paths.own(paths.DAEMON_PORT)):
         daemon = Daemon(Config().changed({"proxy.port": free_port()}))
