@@ -16,7 +16,7 @@ from cachelane.formats import originals
 from cachelane.formats.ancestry import Ancestry
 from cachelane.formats.lookup import Archive
 from cachelane.formats.originals import Result
-from cachelane.store import client_settings, database, explain, paths, recall, stats, transcripts
+from cachelane.store import database, explain, files, paths, recall, stats, transcripts
 from cachelane.store.link import OURS, Daemon
 from cachelane.store.scope import Scope, resolve
 
@@ -86,6 +86,7 @@ class Tools:
         self._daemon = daemon
         self._ancestry = Ancestry()
         self.session = os.environ.get("CLAUDE_CODE_SESSION_ID", "")
+        self._note = ""
 
     def call(self, name: str, arguments: dict[str, Any], call_id: str) -> dict[str, Any]:
         try:
@@ -166,9 +167,18 @@ class Tools:
         path = self._transcript(call_id)
         return Archive(self._ancestry.follow(path, call_id)) if path else None
 
+    def _find_note(self) -> str:
+        """It is named after Claude Code's process. On Windows, our parent is a venv's launcher instead."""
+        folder = Path(paths.claude("sessions"))
+        if (parents := folder / f"{os.getppid()}.json").exists():
+            return str(parents)
+        notes = map(str, folder.glob("*.json"))
+        return next((note for note in notes if files.read_object(note).get("sessionId") == self.session), "")
+
     def current_session(self) -> str:
-        """The id that we were started with is stale after /clear. Claude Code notes the present one by its process."""
-        noted = client_settings.read(paths.claude("sessions", f"{os.getppid()}.json")).get("sessionId")
+        """The id that we were started with is stale after /clear. Claude Code keeps the present one in a note."""
+        self._note = self._note or self._find_note()
+        noted = files.read_object(self._note).get("sessionId")
         session = noted if isinstance(noted, str) else self.session
         return session if _SESSION_ID.fullmatch(session) else ""
 

@@ -6,7 +6,7 @@ import os
 import sys
 
 from cachelane.core import CacheLaneError
-from cachelane.store import files, network, paths
+from cachelane.store import files, network, paths, policy
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -32,14 +32,6 @@ RESTORED_FEATURES = {
 HINT_HEADERS = {"CLAUDE_CODE_GATEWAY_HINT_HEADERS": "1"}  # they tell side requests from the main thread
 
 
-def read(path: str) -> dict[str, Any]:
-    """Empty for a file that Claude Code could not use either."""
-    try:
-        return files.parse_object(files.read_bytes(path) or b"{}", path)
-    except (CacheLaneError, OSError):
-        return {}
-
-
 def transcript_days() -> float:
     """How long Claude Code keeps a transcript, and so how long a session can be resumed."""
     path = paths.claude("settings.json")
@@ -50,22 +42,13 @@ def transcript_days() -> float:
     return days if isinstance(days, int | float) else DEFAULT_TRANSCRIPT_DAYS
 
 
-def managed_folder() -> str:
-    folders = {"darwin": "/Library/Application Support/ClaudeCode", "win32": r"C:\Program Files\ClaudeCode"}
-    return folders.get(sys.platform, "/etc/claude-code")
-
-
 def scopes(folder: str) -> list[tuple[str, str, dict[str, Any]]]:
-    """Each settings file that holds anything, weakest first: its scope, its path and its content."""
-    user, managed = paths.claude("settings.json"), managed_folder()
-    extra = os.path.join(managed, "managed-settings.d")
-    places = [(USER, user)]
-    places += [(PROJECT, os.path.join(folder, ".claude", name)) for name in ("settings.json", "settings.local.json")]
-    places += [(MANAGED, os.path.join(managed, "managed-settings.json"))]
-    if os.path.isdir(extra):
-        places += [(MANAGED, os.path.join(extra, name)) for name in sorted(os.listdir(extra)) if name.endswith(".json")]
-    places += [(MANAGED, paths.claude("remote-settings.json"))]
-    return [(scope, path, found) for scope, path in places if (scope == USER or path != user) and (found := read(path))]
+    """Each place whose settings hold anything, weakest first: its scope, its path and its content."""
+    user = paths.claude("settings.json")
+    project = [os.path.join(folder, ".claude", name) for name in ("settings.json", "settings.local.json")]
+    places = [(USER, user), *((PROJECT, path) for path in project if path != user)]
+    own = [(scope, path, found) for scope, path in places if (found := files.read_object(path))]
+    return own + [(MANAGED, place, found) for place, found in policy.in_force()]
 
 
 def variables(settings: Mapping[str, Any]) -> dict[str, str]:
@@ -108,11 +91,22 @@ def has_key(env: Mapping[str, str], *, has_helper: bool) -> bool:
     key, token = env.get("ANTHROPIC_API_KEY", ""), env.get("ANTHROPIC_AUTH_TOKEN", "")
     if provider(env) or token or has_helper:
         return bool(provider(env)) or not (token or key).startswith("sk-ant-oat")
-    state = read(paths.claude_state())
+    state = files.read_object(paths.claude_state())
     answers = state.get("customApiKeyResponses")
     if key and not (isinstance(answers, dict) and key[-20:] in (answers.get("rejected") or ())):
         return not key.startswith("sk-ant-oat")
-    return bool(state.get("primaryApiKey")) and not env.get("CLAUDE_CODE_OAUTH_TOKEN")
+    return not env.get("CLAUDE_CODE_OAUTH_TOKEN") and _has_a_stored_key(state)
+
+
+def _has_a_stored_key(state: Mapping[str, Any]) -> bool:
+    """That of a Console login. On macOS it is in the Keychain, and the state only shows that someone logged in."""
+    if state.get("primaryApiKey"):
+        return True
+    if sys.platform == "darwin" and state.get("oauthAccount"):
+        from cachelane.store import keychain
+
+        return keychain.has_api_key()
+    return False
 
 
 def is_logged_in_to_a_plan() -> bool:
@@ -123,7 +117,7 @@ def is_logged_in_to_a_plan() -> bool:
 
 
 def fetches_managed_settings() -> bool:
-    return bool(read(paths.claude("remote-settings.json")))
+    return bool(policy.from_server())
 
 
 def features_for(upstream: str, env: Mapping[str, str]) -> dict[str, str]:

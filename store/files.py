@@ -11,12 +11,29 @@ from cachelane.core import CacheLaneError
 
 TYPE_CHECKING = False  # typing is slow to import in a hook
 if TYPE_CHECKING:
-    from typing import Any
+    from collections.abc import Callable
+    from typing import Any, TypeVar
+
+    T = TypeVar("T")
+
+# Windows refuses to replace or remove a file that is open, and to open one that is being replaced.
+_BUSY_SECONDS = 1 if sys.platform == "win32" else 0
+
+
+def _when_not_busy(action: Callable[[], T]) -> T:
+    deadline = time.monotonic() + _BUSY_SECONDS
+    while True:
+        try:
+            return action()
+        except PermissionError:
+            if time.monotonic() >= deadline:
+                raise
+            time.sleep(0.01)
 
 
 def read_bytes(path: str) -> bytes | None:
     try:
-        with open(path, "rb") as file:
+        with _when_not_busy(lambda: open(path, "rb")) as file:
             return file.read()
     except (FileNotFoundError, NotADirectoryError):
         return None
@@ -32,6 +49,14 @@ def parse_object(raw: bytes, path: str) -> dict[str, Any]:
     return value
 
 
+def read_object(path: str) -> dict[str, Any]:
+    """Empty for a file that is missing, unreadable or no JSON object."""
+    try:
+        return parse_object(read_bytes(path) or b"{}", path)
+    except (CacheLaneError, OSError):
+        return {}
+
+
 def write_atomic(path: str, data: bytes) -> None:
     """Replace the file that `path` leads to, keeping its mode. A new file is private."""
     target = os.path.realpath(path)
@@ -41,9 +66,9 @@ def write_atomic(path: str, data: bytes) -> None:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        if os.path.exists(target):
+        if sys.platform != "win32" and os.path.exists(target):  # there, a read-only copy could not be removed
             os.chmod(temporary, os.stat(target).st_mode & 0o7777)
-        os.replace(temporary, target)
+        _when_not_busy(lambda: os.replace(temporary, target))
     finally:
         remove(temporary)
 
@@ -54,7 +79,7 @@ def write_json(path: str, value: object) -> None:
 
 def remove(path: str) -> None:
     if os.path.lexists(path):
-        os.unlink(path)
+        _when_not_busy(lambda: os.unlink(path))
 
 
 def stamp(path: str) -> tuple[int, int, int] | None:

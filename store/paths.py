@@ -37,7 +37,8 @@ def make_home() -> None:
 
 
 def claude(*names: str) -> str:
-    return os.path.join(os.environ.get("CLAUDE_CONFIG_DIR") or os.path.expanduser("~/.claude"), *names)
+    folder = os.environ.get("CLAUDE_CONFIG_DIR") or os.path.join(os.path.expanduser("~"), ".claude")
+    return os.path.join(folder, *names)
 
 
 def claude_state() -> str:

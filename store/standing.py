@@ -27,7 +27,7 @@ _GUARD_MOD = "cc-plugin-sec-default@builtin"
 
 
 def _record() -> dict[str, Any]:
-    return client_settings.read(paths.claude(*paths.INSTALL_RECORD))
+    return files.read_object(paths.claude(*paths.INSTALL_RECORD))
 
 
 def _named_in(layers: Layers, key: str) -> tuple[str, str, Any]:

@@ -2,12 +2,13 @@
 
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 
-from cachelane.store import client_settings, link, paths
 from cachelane.store import config as configs
+from cachelane.store import link, paths, policy
 from cachelane.store.standing import Standing
 from tests.helpers import Mock, cli, cli_json, edit, free_port, hello, post, read, set_config, snapshot, write_settings
 
@@ -126,10 +127,12 @@ def test_the_status_line_refreshes_while_idle():
     assert read(paths.claude("settings.json"))["statusLine"]["refreshInterval"] > 0
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/self"), reason="needs a folder that even root cannot write")
 def test_a_failed_install_changes_nothing_and_gives_the_lines(home):
     (settings := Path(paths.claude("settings.json"))).parent.mkdir()
-    settings.symlink_to("/proc/settings.json")
+    if sys.platform == "win32":
+        write_settings({}).chmod(0o400)
+    else:
+        settings.symlink_to(home / "a disk that is not mounted" / "settings.json")
     before, said = snapshot(home), cli("install", status=1)
     assert snapshot(home) == before and '"SessionStart": [' in said and "by hand" in said
 
@@ -150,7 +153,7 @@ def test_a_base_url_in_another_scope_is_named(home, monkeypatch):
     edit(paths.claude("settings.json"), lambda data: data.pop("enabledPlugins"))
     assert str(own) in cli("doctor", status=1) and "pruning, shrinking (it needs the plugin)" in cli("enable")
     managed = write_settings({"env": {URL: GATEWAY} | KEY}, home / "managed" / "managed-settings.json")
-    monkeypatch.setattr(client_settings, "managed_folder", lambda: str(managed.parent))
+    monkeypatch.setattr(policy, "FOLDER", str(managed.parent))
     assert str(managed) in Standing(configs.load(), os.getcwd()).no_proxy
 
 
