@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 INPUT_SECONDS, HOOK_SECONDS, RECORDER_SECONDS = 3, 12, 120
 LARGEST_INPUT = 64 << 20
+RECORD = "record"  # what a hook asks of the process that it leaves behind
+_INPUT = "the hook's input"
 
 
 class _Watchdog:
@@ -72,20 +74,40 @@ def _tell_daemon(event: str, payload: dict[str, Any], config: Config) -> dict[st
     return {"systemMessage": problem} if state == link.ABSENT else None
 
 
-def _record(payload: dict[str, Any], *, with_transcript: bool) -> None:
-    """Records in a child process where the system has fork, so that Claude Code does not wait for it."""
-    paths.make_home()
-    files.lock(paths.own(paths.RECORDER_LOCK), 0.2, shared=True)  # the child inherits it, and `stats` waits for it
-    if sys.platform != "win32":
-        if os.fork():
-            return
-        os.setsid()
-        for descriptor in range(3):
-            os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
-        _Watchdog(RECORDER_SECONDS)
+def _record(event: str, payload: dict[str, Any]) -> None:
     from cachelane.hooks import recorder
 
-    recorder.record(payload, with_transcript=with_transcript)
+    recorder.record(payload, with_transcript=event in ("post-turn", "session-end"))
+
+
+def _have_recorded(event: str, raw: bytes) -> None:
+    """By a new process, so that Claude Code does not wait. Not by a bare fork, after which macOS's SQLite can crash."""
+    from cachelane.store import link
+
+    paths.make_home()
+    held = files.lock(paths.own(paths.RECORDER_LOCK), 0.2, shared=True)  # `stats` waits for it
+    if sys.platform == "win32":  # where a lock cannot be handed on
+        _record(event, files.parse_object(raw, _INPUT))
+    else:
+        if held is not None:
+            os.set_inheritable(held, True)
+        _leave_running([*link.python_command(), "hook", RECORD, event], raw)
+
+
+if sys.platform != "win32":
+
+    def _leave_running(command: list[str], stdin: bytes) -> None:
+        """subprocess is slow to import."""
+        reading, writing = os.pipe()
+        streams = [
+            (os.POSIX_SPAWN_DUP2, reading, 0),
+            (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
+            (os.POSIX_SPAWN_DUP2, 1, 2),
+        ]
+        os.posix_spawn(command[0], command, os.environ, file_actions=streams, setpgroup=0)
+        os.close(reading)
+        with open(writing, "wb") as pipe:
+            pipe.write(stdin)
 
 
 def _say(output: dict[str, Any] | None) -> None:
@@ -98,7 +120,7 @@ def _run(event: str, watchdog: _Watchdog) -> None:
         return
     raw = sys.stdin.buffer.read(LARGEST_INPUT)
     watchdog.allow(HOOK_SECONDS)
-    payload = files.parse_object(raw, "the hook's input")
+    payload = files.parse_object(raw, _INPUT)
     try:
         config = configs.load_or_last_good()
     except CacheLaneError as error:
@@ -108,7 +130,7 @@ def _run(event: str, watchdog: _Watchdog) -> None:
         _say(_tell_daemon(event, payload, config))
     except CacheLaneError:  # the daemon has logged it, and the turn can still be recorded
         pass
-    _record(payload, with_transcript=event in ("post-turn", "session-end"))
+    _have_recorded(event, raw)
 
 
 def _was_purged() -> bool:
@@ -138,6 +160,9 @@ def main(arguments: list[str]) -> NoReturn:
         is_wanted = not os.environ.get(paths.UNDER_RUN) and ("--installed" not in arguments or not _was_purged())
         if arguments[0] == "event":
             _answer_the_plugin(_Watchdog(INPUT_SECONDS), is_wanted=is_wanted)
+        elif arguments[0] == RECORD:
+            _Watchdog(RECORDER_SECONDS)
+            _record(arguments[1], files.parse_object(sys.stdin.buffer.read(LARGEST_INPUT), _INPUT))
         elif is_wanted:
             _run(arguments[0], _Watchdog(INPUT_SECONDS))
     finally:
