@@ -14,7 +14,8 @@ def main() -> int:
         run.main(arguments[1:])
     for stream in sys.stdout, sys.stderr:
         if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="backslashreplace")
+            # Windows would give a pipe its legacy code page, and Claude Code reads ours as UTF-8.
+            stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors="backslashreplace")
     if arguments == ["statusline"]:
         from cachelane.hooks import statusline
 

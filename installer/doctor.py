@@ -6,6 +6,7 @@ import asyncio
 import os
 import re
 import shlex
+import sqlite3
 import sys
 import time
 from collections.abc import Callable
@@ -32,6 +33,7 @@ from cachelane.store.standing import NOT_INSTALLED, SILENT, Standing
 
 OK, WARN, FAIL = "ok", "warn", "fail"
 MOST_FALLBACKS, RECENT_TURNS, TURNS_TO_JUDGE = 0.05, 20, 5
+OLDEST_SQLITE = 3, 34
 _UPDATE = "Run `claude update`."
 Finding = tuple[str, str, str]  # status, detail, fix
 
@@ -57,6 +59,9 @@ def _config(_: Config) -> Finding:
 
 
 def _database(_: Config) -> Finding:
+    if sqlite3.sqlite_version_info < OLDEST_SQLITE:
+        found, needed = (".".join(map(str, version)) for version in (sqlite3.sqlite_version_info, OLDEST_SQLITE))
+        return FAIL, f"this Python has SQLite {found}", f"Install CacheLane with one that has {needed} or later."
     path = paths.own(paths.DATABASE)
     if database.is_foreign():
         return (

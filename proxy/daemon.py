@@ -25,6 +25,7 @@ from cachelane.planner import events
 from cachelane.proxy import logs, wire
 from cachelane.proxy.clock import Clock
 from cachelane.proxy.logs import log
+from cachelane.proxy.loop import run_loop
 from cachelane.proxy.memory import Lane
 from cachelane.proxy.server import Exchange, Server
 from cachelane.proxy.service import Service
@@ -321,4 +322,4 @@ def run(overrides: dict[str, Any], *, detached: bool, on_ready: Callable[[str], 
     sys.setswitchinterval(0.00005)
     gc.freeze()
     gc.set_threshold(700, 10, 1000)  # a full collection walks every held block, and every stream waits for it
-    asyncio.run(Daemon(Service(config, overrides, Clock()), detached=detached).run(on_ready))
+    run_loop(Daemon(Service(config, overrides, Clock()), detached=detached).run(on_ready))

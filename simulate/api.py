@@ -104,7 +104,7 @@ class Api:
         body, number = self.seen, len(self.bills)
         content = reply() if body["max_tokens"] else []
         message = {
-            "id": f"msg_{id(self):x}{number:06}",
+            "id": f"msg_{id(self):012x}{number:06}",
             "type": "message",
             "role": "assistant",
             "model": body["model"],

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 CONTROL = "/_cachelane/"
 OURS, ABSENT, FOREIGN, SILENT = "ours", "absent", "foreign", "silent"
 START_SECONDS = 8
+# Windows takes two seconds to refuse a connection, even on loopback, where a listener accepts at once.
+_CONNECT_SECONDS = 0.25 if sys.platform == "win32" else float("inf")
 _LARGEST_HELLO = 1 << 16
 
 
@@ -108,11 +110,12 @@ class Daemon:
         host = self.config["proxy.host"]
         link = _socket.socket(_socket.AF_INET6 if ":" in host else _socket.AF_INET)
         try:
-            link.settimeout(timeout)
+            link.settimeout(min(timeout, _CONNECT_SECONDS))
             try:
                 link.connect((host.encode(), port))  # a str would import the IDNA codec
             except OSError:
                 return ABSENT, None
+            link.settimeout(timeout)
             try:
                 challenge = os.urandom(16).hex()
                 hello = self._exchange(link, "hello", {"challenge": challenge, "installing": self._installing})
@@ -197,7 +200,8 @@ class Daemon:
         env = {name: value for name, value in os.environ.items() if name == keep or not name.startswith(private)}
         flags = 0
         if sys.platform == "win32":
-            flags = subprocess.DETACHED_PROCESS | subprocess.CREATE_NEW_PROCESS_GROUP
+            # Not DETACHED_PROCESS: a venv's launcher would have no console to pass on, so its Python would open one.
+            flags = subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP
         return subprocess.Popen(
             [*python_command(), "proxy", "--detached"],
             stdin=subprocess.DEVNULL,

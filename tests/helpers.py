@@ -2,17 +2,21 @@ import asyncio
 import http.client
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
 import threading
 import time
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from socketserver import TCPServer
 from types import SimpleNamespace
 
 from cachelane.cli.demo_run import pass_time
 from cachelane.proxy.clock import Clock
+from cachelane.proxy.loop import new_loop
 from cachelane.proxy.server import Server
 from cachelane.proxy.service import Service
 from cachelane.simulate.api import CLEARED, Api, blocks_of
@@ -29,8 +33,11 @@ CACHELANE = [sys.executable, "-m", "cachelane.cli"]
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Below the ports that a system hands out, so that no mock is given it before it is used."""
+    for port in random.SystemRandom().sample(range(20_000, 32_000), 100):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no port is free")
 
 
 def wait_until(condition, seconds=15):
@@ -41,11 +48,21 @@ def wait_until(condition, seconds=15):
     return value
 
 
+@contextmanager
+def running(command, **options):
+    """Popen's own `with` would wait for ever for a process that a failed test has left running."""
+    with subprocess.Popen(command, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
 def cli(*arguments, stdin="", status=0, env=None):
     data = stdin if isinstance(stdin, bytes) else (stdin if isinstance(stdin, str) else json.dumps(stdin)).encode()
     command = [*CACHELANE, *map(str, arguments)]
     done = subprocess.run(command, input=data, capture_output=True, timeout=120, env=os.environ | (env or {}))
-    output = (done.stdout + done.stderr).decode()
+    output = (done.stdout + done.stderr).decode().replace(os.linesep, "\n")
     assert done.returncode == status, output
     assert "Traceback" not in output, output
     return output
@@ -172,6 +189,11 @@ class Mock(ThreadingHTTPServer):
         self.model = lambda handler: self.replies.pop(0) if self.replies else DONE
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
+    def server_bind(self):
+        """HTTPServer's looks up this machine's name, which can take half a minute on macOS."""
+        TCPServer.server_bind(self)
+        self.server_port = self.server_address[1]
+
     def handle_error(self, request, client_address):
         if not isinstance(sys.exception(), OSError):
             super().handle_error(request, client_address)
@@ -193,7 +215,7 @@ class Rig:
     """The real service, in this process and on the mock's clock. Its loop runs only while a test waits on it."""
 
     def __init__(self, mock):
-        self.mock, self.loop = mock, asyncio.new_event_loop()
+        self.mock, self.loop = mock, new_loop()
 
     def __enter__(self):
         self.service = Service(configs.load_or_last_good(), {}, self.mock.clock)

@@ -1,7 +1,6 @@
 """Each kind of billed work, at its right price, in the right group, against the right baseline."""
 
 import json
-import sys
 from datetime import UTC, datetime
 
 import pytest
@@ -100,7 +99,6 @@ def test_a_repository_is_one_project(home):
     assert [row["project"] for row in cli_json("audit", home / "t")["by_project"]] == [str(home / "repo")]
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="TZ is not followed there")
 def test_days_are_local(home):
     evening = datetime(2027, 1, 2, 4, tzinfo=UTC).timestamp()
     write(lambda db: ledger.add_turn(db, Turn(evening, "s", usage=Usage(1), paid_usd=1)))

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from cachelane.store import config as configs
-from cachelane.store import link, paths
+from cachelane.store import files, link, paths
 from cachelane.store.link import ABSENT, FOREIGN, OURS, Daemon
 from tests.helpers import (
     CACHELANE,
@@ -23,13 +23,15 @@ from tests.helpers import (
     free_port,
     hello,
     post,
+    read,
+    running,
     set_config,
     totals,
     wait_until,
 )
 from tests.test_relay import raw, request_bytes
 
-posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals or modes")
+KILL = getattr(signal, "SIGKILL", signal.SIGTERM)  # on Windows, SIGTERM gives no warning either
 
 
 def pid_of(daemon):
@@ -66,19 +68,26 @@ def test_twenty_hooks_at_once_start_one_daemon(config):
     assert Path(paths.own(paths.LOG)).read_text().count("listening") == 1
 
 
-@posix_only
-def test_its_files_are_private_and_control_needs_the_token(daemon, config):
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no file modes")
+def test_its_files_are_private(daemon):
     assert [os.stat(path).st_mode & 0o777 for path in (paths.home(), paths.own(paths.TOKEN))] == [0o700, 0o600]
+
+
+def test_control_needs_the_token(daemon, config):
     for headers in {}, {"x-cachelane-token": "guess"}:
         assert post(config["proxy.port"], b"{}", headers, "/_cachelane/stop").status == 401
     greeting = post(config["proxy.port"], b'{"challenge": "x"}', path="/_cachelane/hello").body
     assert Path(paths.own(paths.TOKEN)).read_bytes() not in greeting and daemon.ask()[0] == OURS
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_the_daemon_keeps_no_key_from_the_window_that_started_it(config):
-    cli("hook", "pre-turn", stdin={"session_id": "s"}, env={"ANTHROPIC_API_KEY": "made-up"})
-    assert b"made-up" not in Path(f"/proc/{pid_of(Daemon(config))}/environ").read_bytes()
+def test_the_daemon_keeps_no_key_from_the_window_that_started_it(config, home, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "made-up")
+    script = f"import json, os; json.dump(dict(os.environ), open({str(home / 'env.json')!r}, 'w'))"
+    monkeypatch.setattr(link, "python_command", lambda: [sys.executable, "-c", script])
+    Daemon(config).ensure()
+    inherited = read(home / "env.json")
+    assert inherited["CACHELANE_HOME"] == paths.home()
+    assert "made-up" not in inherited.values()
 
 
 def test_a_stranger_on_the_port_is_named_and_told_nothing(daemon, mock):
@@ -92,6 +101,7 @@ def test_a_stranger_on_the_port_is_named_and_told_nothing(daemon, mock):
     assert (
         "Another program" in json.loads(cli("hook", "session-start", stdin=payload, env=environment))["systemMessage"]
     )
+    assert mock.requests
     assert not [r for r in mock.requests if b"PRIVATE" in r.raw or token in r.raw + bytes(r.headers)]
     daemon.ask("stop")  # the hooks started one on a spare port
     assert "cannot listen" in cli("proxy", status=1)
@@ -102,7 +112,7 @@ def test_a_listener_that_never_answers_does_not_hang_a_hook(config):
         assert Daemon(config).ask(timeout=0.2)[0] == FOREIGN
 
 
-@posix_only
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no signal that asks a process to end")
 def test_a_signal_lets_the_current_reply_finish(daemon, config, mock):
     release, pid = hold_a_stream(mock), pid_of(daemon)
     with ThreadPoolExecutor() as pool:
@@ -126,13 +136,12 @@ def test_it_gives_way_to_a_newer_version_without_cutting_a_reply(daemon, config,
         assert reply.result().body == b"firstlast"
 
 
-@posix_only
 def test_killed_mid_stream_the_reply_is_cut_and_the_next_hook_recovers(daemon, config, mock):
     release, pid = hold_a_stream(mock), pid_of(daemon)
     with ThreadPoolExecutor() as pool:
         reply = pool.submit(raw, config["proxy.port"], request_bytes(hello()))
         wait_until(lambda: mock.requests)
-        os.kill(pid, signal.SIGKILL)
+        os.kill(pid, KILL)
         assert not reply.result().endswith(b"0\r\n\r\n")
     release.set()
     wait_until(lambda: daemon.ask()[0] == ABSENT)
@@ -140,7 +149,6 @@ def test_killed_mid_stream_the_reply_is_cut_and_the_next_hook_recovers(daemon, c
     assert post(config["proxy.port"], hello().body()).status == 200
 
 
-@posix_only
 def test_killed_mid_write_the_store_stays_whole(daemon, config):
     def hammer():
         chat = hello()
@@ -153,7 +161,7 @@ def test_killed_mid_write_the_store_stays_whole(daemon, config):
         with ThreadPoolExecutor() as pool:
             workers = [pool.submit(hammer) for _ in range(3)]
             wait_until(lambda round_=round_: totals()["turns"] > 15 * round_)
-            os.kill(pid, signal.SIGKILL)
+            os.kill(pid, KILL)
         assert all(worker.result() is None for worker in workers)
         wait_until(lambda: daemon.ensure()[0] == OURS)
     with closing(sqlite3.connect(paths.own(paths.DATABASE))) as db:
@@ -165,7 +173,7 @@ def test_it_exits_when_no_client_is_left(config):
     script = (
         "from cachelane.proxy import daemon; daemon.GRACE_SECONDS = 1; daemon.run({}, detached=True, on_ready=print)"
     )
-    with subprocess.Popen([sys.executable, "-uc", script], stdout=subprocess.PIPE) as process:
+    with running([sys.executable, "-uc", script], stdout=subprocess.PIPE) as process:
         process.stdout.readline()
         link = Daemon(config)
         link.ask("session", {"session": "s"})
@@ -177,7 +185,7 @@ def test_it_exits_when_no_client_is_left(config):
 
 def test_the_mcp_server_revives_it(daemon):
     old = pid_of(daemon)
-    with subprocess.Popen([*CACHELANE, "mcp"], stdin=subprocess.PIPE):
+    with running([*CACHELANE, "mcp"], stdin=subprocess.PIPE):
         daemon.ask("stop")
         assert wait_until(lambda: daemon.ask("status")[1])["pid"] != old
 
@@ -187,22 +195,16 @@ def test_a_new_port_opens_at_once_and_the_old_one_stays(daemon, config):
     assert [post(p, hello().body()).status for p in (port, config["proxy.port"])] == [200, 200]
 
 
-def test_the_windows_lock_branch(monkeypatch, tmp_path):
-    from cachelane.store import files
-
-    outcomes = [OSError(), None]
-
-    def locking(descriptor, mode, size):
-        if outcome := outcomes.pop(0):
-            raise outcome
-
-    monkeypatch.setitem(sys.modules, "msvcrt", type("msvcrt", (), {"locking": locking, "LK_NBLCK": 2}))
-    monkeypatch.setattr(sys, "platform", "win32")
-    (path := tmp_path / "lock").touch()
-    assert [files.is_free(str(path)) for _ in range(2)] == [False, True]
+def test_a_lock_is_held_until_its_process_ends(home):
+    holds = "import sys; from cachelane.store import files; print(files.lock(sys.argv[1]), flush=True); input()"
+    lock = str(home / "lock")
+    with running([sys.executable, "-c", holds, lock], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline().strip().isdigit()
+        assert not files.is_free(lock)
+    assert files.is_free(lock, wait=15)
 
 
-@posix_only
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows does not let an open file be deleted")
 def test_it_is_still_known_after_its_folder_is_deleted(daemon, config, mock):
     shutil.rmtree(paths.home())
     assert Daemon(config).ask()[0] == OURS and configs.load().upstream == mock.url
@@ -213,12 +215,9 @@ def test_it_goes_on_relaying_after_its_package_is_removed(config, mock, tmp_path
     for folder in "cli", "core", "formats", "planner", "proxy", "store":
         shutil.copytree(ROOT / folder, package / folder)
     (package / "__init__.py").touch()
-    with subprocess.Popen([*CACHELANE, "proxy"], cwd=package.parent, stdout=subprocess.PIPE) as process:
-        try:
-            process.stdout.readline()
-            shutil.rmtree(package)
-            set_config({"pruner.k": 4})  # makes it look for the model table again
-            assert post(config["proxy.port"], hello().body(), hello().headers()).status == 200
-            assert wait_until(lambda: totals()["turns"]) == 1 and totals()["fallbacks"] == 0
-        finally:
-            process.terminate()
+    with running([*CACHELANE, "proxy"], cwd=package.parent, stdout=subprocess.PIPE) as process:
+        assert b"listening" in process.stdout.readline()
+        shutil.rmtree(package)
+        set_config({"pruner.k": 4})  # makes it look for the model table again
+        assert post(config["proxy.port"], hello().body(), hello().headers()).status == 200
+        assert wait_until(lambda: totals()["turns"]) == 1 and totals()["fallbacks"] == 0

@@ -1,14 +1,24 @@
 import json
 import os
 import subprocess
-from pathlib import Path
 
 import pytest
 
 from cachelane.hooks import statusline
 from cachelane.store import paths
 from cachelane.store.link import ABSENT, OURS, Daemon
-from tests.helpers import CACHELANE, cli, cli_json, hello, own_files_content, post, set_config, totals, wait_until
+from tests.helpers import (
+    CACHELANE,
+    cli,
+    cli_json,
+    hello,
+    own_files_content,
+    post,
+    running,
+    set_config,
+    totals,
+    wait_until,
+)
 from tests.transcripts import Transcript
 
 EVENTS = "session-start", "pre-turn", "post-turn", "session-end", "post-tool"
@@ -34,7 +44,7 @@ def test_a_hook_exits_0_and_says_nothing_whatever_it_is_given(hooks_only, event)
 
 
 def test_a_hook_does_not_wait_for_input_that_never_ends(hooks_only):
-    with subprocess.Popen([*CACHELANE, "hook", "pre-turn"], stdin=subprocess.PIPE) as hook:
+    with running([*CACHELANE, "hook", "pre-turn"], stdin=subprocess.PIPE) as hook:
         assert hook.wait(30) == 0
 
 
@@ -86,7 +96,7 @@ def test_the_transcript_is_read_from_where_it_was_left(hooks_only, home):
 def test_a_reply_that_the_proxy_saw_too_counts_once(hooks_only, rig, mock, home, proxy_first):
     recorded = Transcript(session="demo").turn()
     for record in recorded.records[1:]:
-        record["message"]["id"] = f"msg_{id(mock.api):x}000001"
+        record["message"]["id"] = f"msg_{id(mock.api):012x}000001"
     steps = [rig.chat, lambda: (fire("post-turn", recorded.write(home / "demo.jsonl"), "demo"), cli("stats"))]
     for step in steps if proxy_first else steps[::-1]:
         step()
@@ -150,5 +160,4 @@ def test_the_status_line(rig):
     assert "cold" in statusline.line(b'{"session_id": "demo"}', rig.mock.clock.now() + 301)
     rig.come_back(chat)
     assert f"saved ${totals()['saved_usd']:.2f}" in cli("statusline", stdin={"session_id": "demo"})
-    Path(paths.own(paths.DATABASE)).unlink()
     assert "doctor" in cli("statusline", stdin="not json")

@@ -18,7 +18,7 @@ from cachelane.store.link import OURS, Daemon
 from tests.helpers import cli, cli_json, edit, free_port, post, read, set_config, snapshot
 from tests.transcripts import Transcript
 
-posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX modes, symlinks or a shell")
+needs_bash = pytest.mark.skipif(not shutil.which("bash"), reason="bash is missing, as it is under Wine")
 FOREIGN_HOOK = {"hooks": [{"type": "command", "command": "say hello"}]}
 SETTINGS = {
     "theme": "ünï",
@@ -81,21 +81,26 @@ def test_in_an_empty_home_a_purge_leaves_no_file(home):
     assert snapshot(home) == {}
 
 
-@posix_only
-def test_symlinks_modes_boms_and_line_endings_are_kept(files, home):
+def test_boms_and_line_endings_are_kept(files):
     settings, _ = files
-    real = home / "dotfiles.json"
-    real.write_bytes(
-        original := codecs.BOM_UTF8
-        + json.dumps(SETTINGS, indent="\t", ensure_ascii=False).replace("\n", "\r\n").encode()
-    )
+    text = json.dumps(SETTINGS, indent="\t", ensure_ascii=False).replace("\n", "\r\n")
+    settings.write_bytes(original := codecs.BOM_UTF8 + text.encode())
+    cli("install")
+    assert "enabledPlugins" in read(settings)
+    cli("uninstall")
+    assert settings.read_bytes() == original
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Wine makes no symbolic links, and Windows has no file modes")
+def test_symlinks_and_modes_are_kept(files, home):
+    settings, _ = files
+    real = settings.rename(home / "dotfiles.json")
     real.chmod(0o640)
-    settings.unlink()
     settings.symlink_to(real)
     cli("install")
     assert settings.is_symlink() and real.stat().st_mode & 0o777 == 0o640 and "enabledPlugins" in read(settings)
     cli("uninstall")
-    assert real.read_bytes() == original
+    assert settings.is_symlink() and read(real) == SETTINGS
 
 
 @pytest.mark.parametrize("which", [0, 1])
@@ -190,10 +195,10 @@ def test_a_lost_record_still_frees_the_base_url(files):
 
 
 def bash(command):
-    return subprocess.run([shutil.which("bash"), "-c", command], input="{}", capture_output=True, text=True)
+    return subprocess.run([shutil.which("bash"), "-c", command], input="{}", capture_output=True, encoding="utf-8")
 
 
-@posix_only
+@needs_bash
 def test_a_windows_interpreter_path_survives_bash(monkeypatch):
     monkeypatch.setattr(sys, "executable", "C:\\Users\\A B\\Zoë's $HOME\\python.exe")
     assert (
@@ -202,7 +207,7 @@ def test_a_windows_interpreter_path_survives_bash(monkeypatch):
     )
 
 
-@posix_only
+@needs_bash
 def test_the_hook_command_ignores_the_projects_modules_and_a_missing_program_blocks_nothing(monkeypatch):
     Path("json.py").write_text("raise SystemExit('shadowed')")
     assert bash(edits.hook_command("post-tool")).stderr == ""

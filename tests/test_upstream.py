@@ -16,10 +16,12 @@ from cachelane.store import config as configs
 from cachelane.store import paths
 from tests.helpers import CACHELANE, Mock, cli, free_port, post, set_config
 
+LOOPBACK_NAMES = "127.0.0.1", "*.0.0.1"  # Wine matches no address in a certificate, only names
+
 
 def secure_mock(authority):
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.issue_cert(*LOOPBACK_NAMES).configure_cert(context)
     return Mock(context)
 
 
@@ -159,7 +161,7 @@ def test_each_form_of_outbound_proxy_is_taken_by_the_relay_and_by_doctor(rig, mo
 def demanding_mock(home):
     """A gateway that needs a client certificate, and the variables that reach it."""
     authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.issue_cert(*LOOPBACK_NAMES).configure_cert(context)
     authority.configure_trust(context)
     context.verify_mode, own = ssl.CERT_REQUIRED, authority.issue_cert("client.example")
     files = {
