@@ -1,7 +1,6 @@
 """The manual is true: each command in it runs, and it names every command, option and setting."""
 
 import argparse
-import os
 import re
 import shlex
 import subprocess
@@ -14,8 +13,7 @@ from cachelane.cli import parser
 from cachelane.core.config import SETTINGS
 from cachelane.store import paths
 from cachelane.store.models import load_models
-from tests.claude_code import STARTING_ENV
-from tests.helpers import ROOT, cli, free_port, hello, post, set_config, snapshot
+from tests.helpers import ROOT, cli, hello, post
 from tests.test_audit import slow_day
 
 PAGES = {path.name: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -41,31 +39,8 @@ def test_every_command_runs(page, daemon, config):
             if "tests.fuzz" in arguments:
                 pytest.importorskip("atheris")
             subprocess.run([sys.executable, *arguments], cwd=ROOT, check=True, capture_output=True)
-        else:  # the first has its own test, and the second is running this one
+        else:  # the first is in test_packaging.py, and the second is running this one
             assert program in ("scripts/install", "scripts/test")
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="the command's path differs")
-def test_the_install_script_gives_a_working_command_outside_the_checkout(home):
-    set_config({"proxy.port": free_port()})
-    reaches_packages = {name: value for name, value in STARTING_ENV.items() if "PROXY" in name.upper()}
-    env = {name: value for name, value in os.environ.items() if "PROXY" not in name} | reaches_packages
-    env.setdefault("PIP_CONFIG_FILE", os.path.join(STARTING_ENV["HOME"], ".config", "pip", "pip.conf"))
-    subprocess.run([sys.executable, ROOT / "scripts" / "install"], env=env, check=True)
-    [packaged] = home.glob(".local/share/cachelane/venv/lib/*/site-packages/cachelane/hooks/plugin")
-    assert snapshot(packaged).keys() == {
-        packaged / path.relative_to(ROOT / "hooks" / "plugin") for path in snapshot(ROOT / "hooks" / "plugin")
-    }
-    for arguments in (
-        ["doctor"],
-        ["demo"],
-        ["audit"],
-        ["tune"],
-        ["status"],
-        ["report", "--no-open"],
-        ["uninstall", "--purge"],
-    ):
-        subprocess.run([home / ".local" / "bin" / "cachelane", *arguments], check=True, capture_output=True)
 
 
 def words_of(command):
