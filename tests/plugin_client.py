@@ -1,5 +1,6 @@
 """Stands in for Claude Code and the mod, with a cache and a bill of its own."""
 
+import itertools
 import json
 
 from cachelane.core.bill import DOLLARS
@@ -8,6 +9,7 @@ from cachelane.core.usage import read_usage
 MODEL = "claude-opus-5-6"
 TOOLS = {"Bash": 4000, "Read": 2000, "Agent": 5000, "ToolSearch": 1400, "Workflow": 5773, "ScheduleWakeup": 4705}
 TTL_VARIABLE = "CLAUDE_CODE_PROMPT_CACHE_TTL"
+MOST_WAKINGS = 1000  # in one pause
 
 
 class Client:
@@ -146,7 +148,9 @@ class Client:
         """Obeys for so long, or until the planner lets go. Returns what was ordered meanwhile."""
         until = self.now + seconds if seconds else float("inf")
         self.done = []
+        wakings = itertools.count()
         while (self.answer.get("wake_at") or float("inf")) < until:
+            assert next(wakings) < MOST_WAKINGS, "the planner never lets go"
             self.rig.sleep(max(1, self.answer.pop("wake_at") - self.now))
             if order := self.tell("wake", **surroundings).get("do"):
                 self.done.append(order)

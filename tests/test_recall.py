@@ -231,6 +231,7 @@ def test_listings_are_bounded_newest_last_and_go_on(expand, chat):
     pages = [expand(chat, prompts=True)]
     while more := re.search(r"offset=(\d+)", pages[0]):
         pages.insert(0, expand(chat, prompts=True, offset=int(more[1])))
+        assert len(pages) < 300, "the pages never end"
     assert re.findall(r"Request (\d+)", "".join(pages)) == [str(number) for number in range(300)]
 
 
