@@ -5,6 +5,7 @@ import sys
 import tempfile
 
 from benchmarks import commands, proxy, recall, shrinkers
+from tests.helpers import HOME_VARIABLES
 
 BENCHMARKS = {
     "first-byte": proxy.first_byte,
@@ -26,7 +27,8 @@ BENCHMARKS = {
 gc.disable()  # its pauses in this process would pass for the proxy's
 for name in sys.argv[1:] or BENCHMARKS:
     with tempfile.TemporaryDirectory() as home:
-        path = os.environ["PATH"]
+        kept = {variable: os.environ[variable] for variable in ("PATH", "SYSTEMROOT") if variable in os.environ}
         os.environ.clear()
-        os.environ.update(HOME=home, PATH=path, LANG="C.UTF-8", HTTPS_PROXY="http://127.0.0.1:9", NO_PROXY="127.0.0.1")
+        os.environ.update(dict.fromkeys(HOME_VARIABLES, home))
+        os.environ.update(kept, LANG="C.UTF-8", HTTPS_PROXY="http://127.0.0.1:9", NO_PROXY="127.0.0.1")
         print(name, json.dumps(BENCHMARKS[name](), indent=1), flush=True)

@@ -8,7 +8,7 @@ from cachelane.store import config as configs
 from cachelane.store import paths
 from cachelane.store.link import OURS, Daemon
 from tests.claude_code import ClaudeCode
-from tests.helpers import Mock, Rig, free_port, set_config, wait_until
+from tests.helpers import HOME_VARIABLES, Mock, Rig, free_port, set_config, wait_until
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
@@ -29,7 +29,7 @@ def home(tmp_path, monkeypatch):
             or "PROXY" in name.upper()
         ):
             monkeypatch.delenv(name)
-    for name in "HOME", "USERPROFILE", "LOCALAPPDATA", "WIN_PD_OVERRIDE_LOCAL_APPDATA":
+    for name in HOME_VARIABLES:
         monkeypatch.setenv(name, str(folder))
     monkeypatch.setenv("HTTPS_PROXY", "http://127.0.0.1:9")
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")

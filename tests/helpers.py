@@ -29,6 +29,7 @@ ROOT = Path(__file__).resolve().parent.parent
 OLDER = "claude-opus-4-8"  # does not check prefixes
 DONE = [{"type": "text", "text": "done"}]
 PLAN_LOGIN = {"x-api-key": None, "authorization": "Bearer sk-ant-oat01-made-up"}
+HOME_VARIABLES = "HOME", "USERPROFILE", "LOCALAPPDATA", "WIN_PD_OVERRIDE_LOCAL_APPDATA"  # the last is platformdirs'
 CACHELANE = [sys.executable, "-m", "cachelane.cli"]
 
 
@@ -87,7 +88,9 @@ def stood_down():
 
 def own_files_content():
     folders = Path(paths.home()), Path(paths.cache_folder())
-    return b"".join(path.read_bytes() for folder in folders for path in folder.rglob("*") if path.is_file())
+    stored = [path for folder in folders for path in folder.rglob("*") if path.is_file() and path.suffix != ".lock"]
+    assert stored, "nothing was stored, so nothing could have leaked"
+    return b"".join(path.read_bytes() for path in stored)
 
 
 def post(port, body, headers=(), path="/v1/messages?beta=true", method="POST"):

@@ -23,7 +23,9 @@ MAY_IMPORT = {
 
 
 def imports(folder):
-    for path in (ROOT / folder).rglob("*.py"):
+    modules = list((ROOT / folder).rglob("*.py"))
+    assert modules
+    for path in modules:
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)

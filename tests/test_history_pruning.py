@@ -209,11 +209,13 @@ def test_where_pruning_cannot_do_the_prompts_follow_the_summary_within_their_bud
 
 
 def test_a_large_conversation_that_can_be_pruned_is_never_summarised(rig):
-    client = Client(rig, is_prunable=True).work(260_000, turns=3).work(262_000, turns=3)
+    client = Client(rig, is_prunable=True).work(260_000, turns=20).work(262_000, turns=3)
     client.prunes = 0
     assert "compact" not in client.pause(30_000)
     client.work(client.size + 100, turns=1)
     assert client.size < 100_000 and totals()["compactions"] == 0
+    unprunable = Client(rig, "unprunable").work(260_000, turns=20).work(262_000, turns=3)
+    assert "compact" in unprunable.pause(30_000)
 
 
 @pytest.mark.parametrize("reason", ["a return", "a model switch", "nothing"])

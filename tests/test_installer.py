@@ -77,6 +77,7 @@ def test_in_an_empty_home_a_purge_leaves_no_file(home):
     cli("hook", "session-start", stdin={"session_id": "s"})
     cli("report", "--no-open")
     cli("hook", "session-end", stdin={"session_id": "s"})
+    assert os.listdir(paths.home()) and os.listdir(paths.cache_folder())
     cli("uninstall", "--purge")
     assert snapshot(home) == {}
 
@@ -189,6 +190,7 @@ def test_a_stale_lock_is_taken_over(files):
 
 def test_a_lost_record_still_frees_the_base_url(files):
     cli("install", "--proxy")
+    assert "ANTHROPIC_BASE_URL" in env()
     os.unlink(install.record_path())
     cli("uninstall")
     assert "ANTHROPIC_BASE_URL" not in env() and "cachelane.cli" not in files[0].read_text(encoding="utf-8")

@@ -55,10 +55,13 @@ def test_the_static_policy_uses_the_configured_times(frozen, mock):
 
 
 def test_no_ping_goes_out_after_a_sleep(frozen, mock):
-    frozen.chat(20)
+    chat = frozen.chat(20)
     frozen.time.tick(timedelta(seconds=299))
     frozen.pass_seconds(1000)
     assert not mock.pings
+    frozen.work(chat, 1)
+    frozen.pass_seconds(300)
+    assert mock.pings
 
 
 def test_the_clock_follows_a_jump_forward_and_ignores_one_back(monkeypatch):
@@ -118,13 +121,18 @@ def test_what_is_never_pinged(rig, mock, headers, fields):
     assert headers is not PLAN_LOGIN or not any(lane.login for lane in rig.service.traffic.memory.lanes.values())
     rig.wait(4000)
     assert not mock.pings
+    rig.chat(20, session="ordinary", seed=2)
+    rig.wait(300)
+    assert mock.pings
 
 
 def test_off_means_off_even_for_a_ping_that_was_due(rig, mock):
     rig.chat(20)
+    rig.wait(300)
+    assert len(mock.pings) == 1
     set_config({"keepalive.policy": "off"})
     rig.wait(1000)
-    assert not mock.pings
+    assert len(mock.pings) == 1
 
 
 def test_a_sub_agent_that_waits_for_its_tool_is_pinged(rig, mock):

@@ -38,6 +38,8 @@ def test_every_command_runs(page, daemon, config):
         elif program == ".venv/bin/python":
             if "tests.fuzz" in arguments:
                 pytest.importorskip("atheris")
+            if "shrinkers" in arguments and sys.platform == "win32":
+                pytest.skip("that benchmark needs a POSIX shell, git and npm, which Wine lacks")
             subprocess.run([sys.executable, *arguments], cwd=ROOT, check=True, capture_output=True)
         else:  # the first is in test_packaging.py, and the second is running this one
             assert program in ("scripts/install", "scripts/test")
@@ -54,14 +56,17 @@ def words_of(command):
 
 
 def test_every_command_option_and_setting_is_documented():
-    assert not [word for word in words_of(parser.build()) if word not in PAGES["commands.md"]]
+    words = list(words_of(parser.build()))
+    assert {"install", "--dry-run"} <= set(words)
+    assert not [word for word in words if word not in PAGES["commands.md"]]
     assert not [key for key in SETTINGS if f"`{key}`" not in PAGES["configuration.md"]]
 
 
 def test_links_lead_somewhere():
-    for name, text in PAGES.items():
-        for target in re.findall(r"\]\(([^)#:]+)[)#]", text):
-            assert (ROOT / ("" if name == "README.md" else "docs") / target).exists(), (name, target)
+    links = [(name, target) for name, text in PAGES.items() for target in re.findall(r"\]\(([^)#:]+)[)#]", text)]
+    assert links
+    for name, target in links:
+        assert (ROOT / ("" if name == "README.md" else "docs") / target).exists(), (name, target)
 
 
 def test_the_model_example_loads():

@@ -95,6 +95,7 @@ def test_nothing_is_ordered_for_a_conversation_that_is_not_the_cached_one(rig, c
     client = Client(rig).work(LARGE)
     client.facts |= change
     assert client.pause() == [] and not stood_down()
+    assert Client(rig, "unchanged").work(LARGE).pause()
 
 
 def test_the_proxy_stops_pinging_once_the_plugin_has_seen_a_switch(rig, mock):
@@ -127,8 +128,9 @@ def test_only_a_key_is_pinged_with(rig, login, orders):
 
 def test_a_prompt_cancels_the_wake_up_and_a_late_one_does_nothing(rig):
     client = Client(rig).work(LARGE)
+    assert client.answer["wake_at"]
     assert client.tell("prompt")["wake_at"] is None
-    client.tell("rest")
+    assert client.tell("rest")["wake_at"]
     rig.sleep(1000)
     assert client.tell("wake").get("do") is None
 

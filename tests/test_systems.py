@@ -70,7 +70,7 @@ def test_a_file_is_replaced_though_another_process_is_reading_it(home):
 
 def test_the_session_is_followed_past_a_clear_though_a_launcher_is_our_parent(monkeypatch):
     monkeypatch.setenv("CLAUDE_CODE_SESSION_ID", "first")
-    write_settings({"sessionId": "another-window"}, paths.claude("sessions", "1.json"))
+    write_settings({"sessionId": "another-window"}, paths.claude("sessions", "0.json"))
     note = write_settings({"sessionId": "first"}, paths.claude("sessions", f"{os.getppid() + 1}.json"))
     tools = Tools(daemon=None)
     assert tools.current_session() == "first"
