@@ -112,7 +112,8 @@ def _has_a_stored_key(state: Mapping[str, Any]) -> bool:
 def is_logged_in_to_a_plan() -> bool:
     """A guess, for transcripts that do not name their login."""
     settings = personal()
-    has_account = "oauthAccount" in read(paths.claude_state()) or os.path.exists(paths.claude(".credentials.json"))
+    state = files.read_object(paths.claude_state())
+    has_account = "oauthAccount" in state or os.path.exists(paths.claude(".credentials.json"))
     return not settings["has_key"] and (has_account or "CLAUDE_CODE_OAUTH_TOKEN" in settings["env"])
 
 

@@ -212,8 +212,8 @@ def test_it_is_still_known_after_its_folder_is_deleted(daemon, config, mock):
 
 def test_it_goes_on_relaying_after_its_package_is_removed(config, mock, tmp_path):
     package = tmp_path / "site" / "cachelane"
-    for folder in "cli", "core", "formats", "planner", "proxy", "store":
-        shutil.copytree(ROOT / folder, package / folder)
+    for marker in ROOT.glob("*/py.typed"):
+        shutil.copytree(marker.parent, package / marker.parent.name)
     (package / "__init__.py").touch()
     with running([*CACHELANE, "proxy"], cwd=package.parent, stdout=subprocess.PIPE) as process:
         assert b"listening" in process.stdout.readline()

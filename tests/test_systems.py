@@ -5,9 +5,11 @@ import getpass
 import json
 import os
 import plistlib
+import shutil
 import sqlite3
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -17,7 +19,8 @@ from cachelane.installer import doctor
 from cachelane.installer.launch import Launch
 from cachelane.store import client_settings, files, keychain, paths, policy
 from cachelane.store.link import Daemon
-from tests.helpers import cli, set_config, totals, write, write_settings
+from tests import old_sqlite
+from tests.helpers import cli, cli_json, hello, post, set_config, totals, write, write_settings
 from tests.transcripts import Transcript
 
 windows_only = pytest.mark.skipif(sys.platform != "win32", reason="tests what only Windows has")
@@ -28,6 +31,24 @@ GATEWAY = "https://gateway.example"
 
 def end_of_a_turn(home, turns):
     return {"session_id": "s1", "transcript_path": str(Transcript().turns(turns).write(home / "s1.jsonl"))}
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux" or not shutil.which("micromamba"), reason="needs Linux and micromamba, for an old SQLite"
+)
+def test_the_oldest_sqlite_records_turns_and_limits(config, home, monkeypatch):
+    monkeypatch.setenv("LD_PRELOAD", old_sqlite.preload())
+    loaded = subprocess.check_output([sys.executable, "-c", "import sqlite3; print(sqlite3.sqlite_version)"], text=True)
+    assert loaded.strip() == old_sqlite.VERSION
+    cli("install")
+    cli("hook", "session-start", stdin={"session_id": "s1"})
+    cli("hook", "post-turn", stdin=end_of_a_turn(home, 2))
+    post(config["proxy.port"], hello().body(), hello().headers())
+    five_hours = {"used_percentage": 42, "resets_at": time.time() + 3600}
+    cli("statusline", stdin={"session_id": "s1", "rate_limits": {"five_hour": five_hours}})
+    assert Daemon(config).ask("status")[1]["database_problem"] == ""
+    assert cli_json("stats", "--scope", "all")["turns"] == 3
+    assert cli_json("limits")["five_hour"]["used_percent"] == 42
 
 
 def test_doctor_names_a_sqlite_that_is_too_old(config, monkeypatch):
