@@ -30,6 +30,7 @@ OLDER = "claude-opus-4-8"  # does not check prefixes
 DONE = [{"type": "text", "text": "done"}]
 PLAN_LOGIN = {"x-api-key": None, "authorization": "Bearer sk-ant-oat01-made-up"}
 HOME_VARIABLES = "HOME", "USERPROFILE", "LOCALAPPDATA", "WIN_PD_OVERRIDE_LOCAL_APPDATA"  # the last is platformdirs'
+UNDER_WINE = sys.platform == "win32" and "WINEPREFIX" in os.environ
 CACHELANE = [sys.executable, "-m", "cachelane.cli"]
 
 

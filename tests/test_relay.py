@@ -13,6 +13,7 @@ from cachelane.simulate.chat import Chat
 from tests.helpers import (
     DONE,
     OLDER,
+    UNDER_WINE,
     hello,
     marker_ttls,
     own_files_content,
@@ -108,18 +109,26 @@ def test_each_chunk_is_passed_on_before_the_next_exists(rig, mock):
     assert b"in time" in rig.during(read)
 
 
-@pytest.mark.parametrize("framing", [b"transfer-encoding: chunked\r\n\r\n6\r\nevent:\r\n", b"\r\nevent:"])
-def test_a_broken_stream_is_never_ended_as_if_whole(rig, mock, framing):
+@pytest.fixture(params=[b"transfer-encoding: chunked\r\n\r\n6\r\nevent:\r\n", b"\r\nevent:"], ids=["chunks", "plain"])
+def broken_stream(mock, request):
     def cut(handler):
-        handler.wfile.write(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n" + framing)
+        handler.wfile.write(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n" + request.param)
         handler.close_connection = True
 
-    mock.script += [cut, cut]
+    mock.script.append(cut)
+
+
+def test_a_broken_stream_is_never_ended_as_if_whole(rig, mock, broken_stream):
     received = rig.during(lambda: raw(rig.port, request_bytes(hello())))
     assert b"event:" in received and not received.endswith(b"0\r\n\r\n")
+    assert len(mock.requests) == 1
+
+
+@pytest.mark.skipif(UNDER_WINE, reason="Wine cannot reset a connection")
+def test_for_a_client_without_chunks_a_broken_stream_ends_in_a_reset(rig, mock, broken_stream):
     with pytest.raises(ConnectionResetError):
         rig.during(lambda: raw(rig.port, request_bytes(hello(), b"1.0")))
-    assert len(mock.requests) == 2
+    assert len(mock.requests) == 1
 
 
 def test_an_error_event_inside_a_200_is_relayed(rig, mock):

@@ -3,7 +3,6 @@
 import os
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -127,12 +126,19 @@ def test_the_status_line_refreshes_while_idle():
     assert read(paths.claude("settings.json"))["statusLine"]["refreshInterval"] > 0
 
 
-def test_a_failed_install_changes_nothing_and_gives_the_lines(home):
-    (settings := Path(paths.claude("settings.json"))).parent.mkdir()
+@pytest.fixture
+def unwritable_settings(home):
+    settings = write_settings({})
     if sys.platform == "win32":
-        write_settings({}).chmod(0o400)
+        with settings.open():  # by an editor, say
+            yield
     else:
+        settings.unlink()
         settings.symlink_to(home / "a disk that is not mounted" / "settings.json")
+        yield
+
+
+def test_a_failed_install_changes_nothing_and_gives_the_lines(home, unwritable_settings):
     before, said = snapshot(home), cli("install", status=1)
     assert snapshot(home) == before and '"SessionStart": [' in said and "by hand" in said
 
