@@ -14,14 +14,19 @@ import trustme
 from cachelane.core.config import upstream_settings
 from cachelane.store import config as configs
 from cachelane.store import paths
-from tests.helpers import CACHELANE, Mock, cli, free_port, post, set_config
+from tests.helpers import CACHELANE, UNDER_WINE, Mock, cli, free_port, post, set_config
 
-LOOPBACK_NAMES = "127.0.0.1", "*.0.0.1"  # Wine matches no address in a certificate, only names
+
+@pytest.fixture(autouse=True)
+def real_verification(home, monkeypatch):
+    """Wine's system store accepts any issuer and matches no address, so there OpenSSL does the checking."""
+    if UNDER_WINE:
+        monkeypatch.setenv("CLAUDE_CODE_CERT_STORE", "bundled")
 
 
 def secure_mock(authority):
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    authority.issue_cert(*LOOPBACK_NAMES).configure_cert(context)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
     return Mock(context)
 
 
@@ -161,7 +166,7 @@ def test_each_form_of_outbound_proxy_is_taken_by_the_relay_and_by_doctor(rig, mo
 def demanding_mock(home):
     """A gateway that needs a client certificate, and the variables that reach it."""
     authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    authority.issue_cert(*LOOPBACK_NAMES).configure_cert(context)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
     authority.configure_trust(context)
     context.verify_mode, own = ssl.CERT_REQUIRED, authority.issue_cert("client.example")
     files = {
