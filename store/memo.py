@@ -18,6 +18,16 @@ _SCHEMA = (
 )
 
 
+def _open(path: str) -> sqlite3.Connection:
+    db = sqlite3.connect(path, timeout=0.2, isolation_level=None)
+    try:
+        db.executescript(_SCHEMA)
+    except sqlite3.Error:
+        db.close()  # or Windows would not let the file be removed
+        raise
+    return db
+
+
 class Memo:
     """It only saves time. Where it cannot be used, a temporary one takes its place."""
 
@@ -25,11 +35,11 @@ class Memo:
         path = os.path.join(paths.cache_folder(), f"audit-{name}.db")
         try:
             os.makedirs(paths.cache_folder(), mode=0o700, exist_ok=True)
-            self._db = sqlite3.connect(path, timeout=0.2, isolation_level=None).executescript(_SCHEMA).connection
+            self._db = _open(path)
         except (OSError, sqlite3.Error) as error:
             if isinstance(error, sqlite3.DatabaseError) and database.is_damage(error):
                 files.remove(path)
-            self._db = sqlite3.connect("", isolation_level=None).executescript(_SCHEMA).connection
+            self._db = _open("")
 
     def __enter__(self) -> Memo:
         return self

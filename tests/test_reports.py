@@ -6,13 +6,14 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 
 import pytest
 
 from cachelane.core.turn import Turn
 from cachelane.reports import experiment
 from cachelane.store import database, ledger, paths
-from tests.helpers import CACHELANE, PLAN_LOGIN, cli, cli_json, hello, post
+from tests.helpers import CACHELANE, PLAN_LOGIN, cli, cli_json, hello, post, running, wait_until
 from tests.test_audit import slow_day
 
 HOSTILE = "</td><script>document.title='run'</script><img src=x>[red]\x1b[2J"
@@ -80,20 +81,23 @@ def test_a_subscriptions_dollars_are_labelled(rig):
     assert "On a subscription (API-equivalent)" in cli("stats") and cli_json("benchmark", "live-report")["turns"] == 2
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+@pytest.mark.skipif(sys.platform == "win32", reason="Python has no pseudo-terminal on Windows")
 def test_the_dashboard_is_live(rig):
-    chat, (screen, terminal) = rig.chat(), os.openpty()
-    with subprocess.Popen(
-        [*CACHELANE, "benchmark", "dashboard"], stdout=terminal, env=os.environ | {"TERM": "xterm"}
-    ) as view:
-        try:
-            for turns in 1, 2:
-                shown = b""
-                while not re.search(rb"Turns +%d" % turns, shown):
-                    shown += os.read(screen, 65536)
-                rig.work(chat, 1)
-        finally:
-            view.terminate()
+    chat = rig.chat()
+    screen, terminal = os.openpty()
+    os.set_blocking(screen, False)
+    shown = bytearray()
+
+    def shows(pattern):
+        with suppress(BlockingIOError):
+            shown.extend(os.read(screen, 65536))
+        return re.search(pattern, shown)
+
+    with running([*CACHELANE, "benchmark", "dashboard"], stdout=terminal, env=os.environ | {"TERM": "xterm"}):
+        wait_until(lambda: shows(rb"Turns +1"))
+        assert not shows(rb"Turns +2")
+        rig.work(chat, 1)
+        wait_until(lambda: shows(rb"Turns +2"))
     os.close(screen)
     os.close(terminal)
 

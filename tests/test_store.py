@@ -2,6 +2,7 @@ import itertools
 import json
 import os
 import sqlite3
+import sys
 import time
 from contextlib import closing
 from pathlib import Path
@@ -84,6 +85,7 @@ def test_a_damaged_database_is_set_aside_never_deleted(path, rig, keep):
     assert totals()["turns"] == 2 and damaged in [file.read_bytes() for file in set_aside(path)]
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows does not let an open file be deleted")
 def test_a_database_deleted_while_open_is_made_again_and_decisions_outlast_it(path, rig):
     chat = rig.chat(8)
     cold = rig.come_back(chat)
@@ -122,6 +124,7 @@ def test_the_older_tools_config_loads_and_its_database_is_never_overwritten(path
     assert configs.load()["pruner.k"] == 5 and configs.load().stored["logging"] == {"level": "info"}
     assert cli_json("stats")["turns"] == 0 and path.read_bytes() == theirs
     rig.chat()
+    rig.restart()  # which closes the database, as a daemon does for a purge
     [aside] = set_aside(path)
     assert totals()["turns"] == 1 and aside.name in cli("uninstall", "--purge")
     assert os.listdir(paths.home()) == [aside.name] and aside.read_bytes() == theirs
