@@ -39,9 +39,8 @@ def test_the_default_install_leaves_no_base_url_and_uninstall_is_exact(home):
     settings = write_settings({"theme": "dark"})
     before, said = settings.read_bytes(), cli("install", env=KEY)
     assert URL not in env()
-    assert (
-        "compaction.at_pauses" in said and "compaction.when_large" in said and said.splitlines()[-1].startswith("Next:")
-    )
+    assert "a summary is the last resort" in said
+    assert said.splitlines()[-1].startswith("Next:")
     cli("uninstall", "--purge")
     assert snapshot(home) == {settings: before}
 
@@ -149,8 +148,8 @@ def test_a_failed_install_changes_nothing_and_gives_the_lines(home, unwritable_s
 )
 def test_a_provider_that_ignores_the_base_url_is_named(switch, name):
     write_settings({"env": {f"CLAUDE_CODE_USE_{switch}": "1"}})
-    for command in "install", "doctor", "enable", "status":
-        assert name in cli(command)
+    for command in ("install", "--proxy"), ("doctor",), ("enable",), ("status",):
+        assert name in cli(*command)
 
 
 def test_a_base_url_in_another_scope_is_named(home, monkeypatch):
