@@ -108,6 +108,8 @@ class Draft:
                 long_until = prompt.last
             usable = plan.live if may_promote else [entry._replace(ttl=FIVE_MINUTES) for entry in plan.live]
             plan.markers = markers.place(prompt, base or prompt.markers, usable, long_until)
+            if self.plugin_prunes:
+                plan.markers = markers.with_opening(prompt, plan.markers)
             if plan.markers != prompt.markers:
                 plan.lookup = look_up(prompt, plan.live, plan.markers)
         plan.clears = bool(effect.cleared) and not self._client_clears_as_much(plan)

@@ -34,7 +34,8 @@ def _expiry(view: View, agent: str, thread: Thread, at: float) -> Expiry:
     terms = outlook.terms
     budget = view.budget(at)
     afterwards = prune_history.afterwards(outlook, effect, mid_turn=thread.waiting != USER)
-    warm = Option(None, terms.request(effect.left, thread.pruning.still_cached), afterwards)
+    still_cached = thread.pruning.still_cached(is_proxied=thread.is_proxied)
+    warm = Option(None, terms.request(effect.left, still_cached), afterwards)
     cold = Option(None, terms.request(effect.left, 0), afterwards)
     if budget.worth(warm) < budget.worth(Option(None, expiry.warm_return)):
         expiry = expiry._replace(pruned_warm_return=warm.now + afterwards)

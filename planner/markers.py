@@ -14,6 +14,20 @@ def _spare_slot(prompt: Prompt) -> int | None:
     return in_head[0] if len(in_head) > 1 and len(prompt.markers) < MAX_MARKERS else None
 
 
+def with_opening(prompt: Prompt, placed: dict[int, int]) -> dict[int, int]:
+    """A free slot keeps the first message cached. It holds the listings and CLAUDE.md, and no prune takes it."""
+    opening = next((index for index, block in enumerate(prompt.blocks) if block.turn), 0) - 1
+    later = [index for index in placed if index > opening]
+    if opening < 0 or opening in placed or not later:
+        return placed
+    markers = dict(placed)
+    if len(markers) == MAX_MARKERS and (spare := _spare_slot(prompt)) in markers:
+        del markers[spare]
+    if len(markers) == MAX_MARKERS:
+        return placed
+    return dict(sorted((markers | {opening: markers[min(later)]}).items()))
+
+
 def place(prompt: Prompt, base: Mapping[int, int], live: list[Entry], long_until: int) -> dict[int, int]:
     """`base`, with markers that reach the cache, and keep all up to `long_until` for an hour."""
     markers = dict(sorted(base.items())[-MAX_MARKERS:])

@@ -41,10 +41,9 @@ class Pruning:
     pending: Pending | None = None
     removed: int = 0  # tokens, which plain Claude Code would still send
 
-    @property
-    def still_cached(self) -> int:
-        """After a prune of a warm history: the tools and the system prompt."""
-        return min(self.opening, tuning.HEAD)
+    def still_cached(self, *, is_proxied: bool) -> int:
+        """After a prune of a warm history: the tools and the system prompt, and by the proxy's marker, the opening."""
+        return self.opening if is_proxied else min(self.opening, tuning.HEAD)
 
     def estimate(self, size: int) -> Effect:
         """Of a prune now, without asking for the rows."""

@@ -219,3 +219,16 @@ def test_calls_that_share_a_system_prompt_write_it_once(rig, mock):
     for number in range(10):
         rig.post(json.dumps(plain_request(1000, f"Question {number}")).encode())
     assert [usage.cache_read > 10_000 for usage in mock.api.bills] == [False] + [True] * 9
+
+
+@pytest.mark.parametrize("has_plugin", [False, True])
+def test_beside_the_plugin_the_opening_stays_cached_across_a_prune(rig, has_plugin):
+    chat = Chat()
+    if has_plugin:
+        rig.event("start", chat.session, login="key", model=chat.model)
+    chat.say("user", chat.text(2000))
+    chat.answer(chat.call("Bash", command="ls"), "a.py")
+    opening = rig.send(chat).usage.prompt
+    rig.work(chat, turns=3)
+    del chat.messages[1:-2]
+    assert (rig.send(chat).usage.cache_read > 0.95 * opening) == has_plugin

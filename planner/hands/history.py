@@ -51,7 +51,7 @@ class Histories:
     def _pays(self, thread: Thread, outlook: Outlook, effect: Effect, at: float, *, cold: bool, mid_turn: bool) -> bool:
         terms = outlook.terms
         leave = Option(False, terms.request(outlook.size, 0 if cold else outlook.size))
-        still_cached = 0 if cold else thread.pruning.still_cached
+        still_cached = 0 if cold else thread.pruning.still_cached(is_proxied=thread.is_proxied)
         plain = thread.baseline.expected(terms, outlook.size, at) if thread.requests else leave.now
         options = prune_history.options(outlook, effect, still_cached, mid_turn=mid_turn)
         return choose(self._view.budget(at, plain), leave, options).what
