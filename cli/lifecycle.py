@@ -38,9 +38,7 @@ def install(options: Namespace) -> None:
     if options.dry_run:
         return
     standing = Standing(configs.load(), os.getcwd())
-    if options.proxy and standing.no_proxy:
-        terminal.say(f"The proxy is not used: {standing.no_proxy}.")
-    elif options.proxy and not standing.has_key:
+    if options.proxy and not standing.has_key:
         terminal.say(
             "No API key is set, so a subscription login would pass through the proxy. Anthropic's "
             "terms may not allow that."

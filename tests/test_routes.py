@@ -148,8 +148,10 @@ def test_a_failed_install_changes_nothing_and_gives_the_lines(home, unwritable_s
 )
 def test_a_provider_that_ignores_the_base_url_is_named(switch, name):
     write_settings({"env": {f"CLAUDE_CODE_USE_{switch}": "1"}})
-    for command in ("install", "--proxy"), ("doctor",), ("enable",), ("status",):
-        assert name in cli(*command)
+    assert name in cli("install", "--proxy", status=1)
+    cli("install")
+    for command in "doctor", "enable", "status":
+        assert name in cli(command)
 
 
 def test_a_base_url_in_another_scope_is_named(home, monkeypatch):
