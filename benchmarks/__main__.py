@@ -4,9 +4,10 @@ import os
 import sys
 import tempfile
 
-from benchmarks import commands, proxy, recall, shrinkers
+from benchmarks import commands, proxy, recall, shrinkers, weeks
 from tests.helpers import HOME_VARIABLES
 
+RECORDED = os.environ.get("RECORDED_SESSIONS")  # a folder of transcripts
 BENCHMARKS = {
     "first-byte": proxy.first_byte,
     "streams": proxy.streams,
@@ -17,6 +18,8 @@ BENCHMARKS = {
     "history": commands.history,
     "audit": commands.audit,
     "limits": commands.limits,
+    "pace": weeks.pace,
+    "forecast": lambda: weeks.forecast(RECORDED),
     "tune": commands.tune,
     "rollup": commands.rollup,
     "expand": commands.expand,

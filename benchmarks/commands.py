@@ -18,9 +18,11 @@ from cachelane.core.usage import Usage
 from cachelane.formats import export
 from cachelane.simulate.chat import Chat
 from cachelane.store import config as configs
-from cachelane.store import database, ledger, meter, paths
+from cachelane.store import database, ledger, paths
+from cachelane.store.limits import own_meter
 from cachelane.store.link import Daemon
 from cachelane.store.models import load_models
+from cachelane.store.readings import WINDOWS, Reading
 from tests.helpers import CACHELANE, cli, free_port, set_config, write
 from tests.test_history_pruning import Rows
 from tests.transcripts import Transcript
@@ -174,17 +176,19 @@ def limits():
     chance, model, start = random.Random(1), load_models()[DEFAULT_MODEL], time.time() - 200_000 * 26
 
     def fill(db):
+        meter = own_meter(db)
         for number in range(200_000):
             at, session = start + 26 * number, f"session{number // 400}-{number % 4}"
             usage = Usage(3, chance.randint(20_000, 300_000), 0, chance.randint(100, 5000), chance.randint(50, 900))
             turn = Turn(at, session, subscription=True)
             turn.set_prices(model, usage, Bill.of(model, usage))
             ledger.add_turn(db, turn)
-            spans = meter.WINDOWS.items()
+            spans = WINDOWS.items()
             readings = [
-                (kind, 90 * ((at - start) % span) // span, at - (at - start) % span + span) for kind, span in spans
+                Reading(kind, 90 * ((at - start) % span) // span, at - (at - start) % span + span)
+                for kind, span in spans
             ]
-            meter.add(db, session, readings, at, fresh=True)
+            meter.add(session, readings, at)
 
     write(fill)
     figures = {command: times_python(command.split()) for command in ("limits", "status", "status --limits")}

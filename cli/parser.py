@@ -138,6 +138,8 @@ def _add_settings(commands: Commands) -> None:
     change = _command(config.add_subparsers(metavar="ACTION"), "set", "settings:change", "change one setting, live")
     change.add_argument("key", metavar="KEY")
     change.add_argument("value", metavar="VALUE")
+    pace = _command(commands, "pace", "settings:pace", "slow down only as much as your plan's limit needs")
+    pace.add_argument("state", nargs="?", choices=("on", "off"))
     keepalive = _command(commands, "keepalive", "settings:keepalive", "show or set the keepalive policy")
     keepalive.add_argument("policy", nargs="?", choices=("off", "static", "adaptive", "auto"))
     prune = _command(
@@ -160,7 +162,7 @@ def _add_settings(commands: Commands) -> None:
 
 
 def _add_savers(commands: Commands) -> None:
-    _command(commands, "limits", "presence:show_limits", "where a subscription's limits go", json=_JSON)
+    _command(commands, "limits", "limits:show", "where a subscription's limits go", json=_JSON)
     tune = _command(
         commands,
         "tune",

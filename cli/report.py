@@ -36,7 +36,7 @@ def show(options: Namespace) -> None:
 
     def show_summary(db: Connection) -> page.Report:
         report = page.recorded(db, scope, found, page.session_charts(db, found, jobs, models))
-        terminal.say(*summary_lines(stats.summary(db, scope), limits.standings(db, time.time())))
+        terminal.say(*summary_lines(stats.summary(db, scope), limits.standings(limits.own_meter(db), time.time())))
         for finding in report.findings[:1]:
             terminal.say("", finding.headline, finding.action)
         for table in (

@@ -11,18 +11,11 @@ from typing import Any
 
 from cachelane.cli import terminal
 from cachelane.core import CacheLaneError, words
-from cachelane.core.config import SETTINGS, Config, upstream_settings, with_changes
+from cachelane.core import pace as pacing
+from cachelane.core.config import SETTINGS, Config, upstream_settings
 from cachelane.store import config as configs
-from cachelane.store import database, files, health, link, paths, telemetry
+from cachelane.store import database, health, link, paths, telemetry
 from cachelane.store.standing import Standing
-
-
-def _save(changes: dict[str, Any]) -> Config:
-    """Changes the stored values before checking them, so that a bad value can be corrected with `config set`."""
-    raw = files.read_bytes(path := paths.own(paths.CONFIG))
-    config = with_changes(files.parse_object(raw, path) if raw is not None else configs.load().stored, changes)
-    configs.save(config)
-    return config
 
 
 def show(options: Namespace) -> None:
@@ -73,7 +66,7 @@ def change(options: Namespace) -> None:
         changes |= {
             f"installs.{name}": other | {"adopted": None} for name, other in before.stored.get("installs", {}).items()
         }
-    config = _save(changes)
+    config = configs.change(changes)
     terminal.say(*(f"{name} = {json.dumps(config[name], ensure_ascii=False)}" for name in changes if name in SETTINGS))
     if moves or is_upstream:
         from cachelane.installer import install
@@ -83,12 +76,22 @@ def change(options: Namespace) -> None:
 
 
 def keepalive(options: Namespace) -> None:
-    config = _save({"keepalive.policy": options.policy}) if options.policy else configs.load()
+    config = configs.change({"keepalive.policy": options.policy}) if options.policy else configs.load()
     terminal.say(f"Keepalive is {config['keepalive.policy']}.")
 
 
+def pace(options: Namespace) -> None:
+    config = configs.change({"pace.enabled": options.state == "on"}) if options.state else configs.load()
+    if config["pace.enabled"]:
+        terminal.say(pacing.IS_ON)
+    else:
+        terminal.say(
+            pacing.IS_OFF if options.state else "Pace is off. `cachelane pace on` makes a plan's limit last longer."
+        )
+
+
 def prune(options: Namespace) -> None:
-    config = _save({"pruner.k": options.k}) if options.k else configs.load()
+    config = configs.change({"pruner.k": options.k}) if options.k else configs.load()
     terminal.say(f"A result may be pruned after {config['pruner.k']} idle turns, once that pays.")
     if not config.may_prune:
         terminal.say("Pruning is off until `cachelane enable`.")
@@ -100,9 +103,9 @@ def globs(options: Namespace) -> None:
     if options.remove and glob not in chosen:
         raise CacheLaneError(f"{glob!r} is not in the list" if glob else "name the glob to remove")
     if options.remove:
-        chosen = _save({options.key: [other for other in chosen if other != glob]})[options.key]
+        chosen = configs.change({options.key: [other for other in chosen if other != glob]})[options.key]
     elif glob is not None and glob not in chosen:
-        chosen = _save({options.key: [*chosen, glob]})[options.key]
+        chosen = configs.change({options.key: [*chosen, glob]})[options.key]
     terminal.say(*chosen or ["The list is empty."])
 
 
@@ -113,7 +116,7 @@ def _say_what_is_on(config: Config) -> None:
 
 def disable(options: Namespace) -> None:
     _say_what_is_on(
-        _save(
+        configs.change(
             {"proxy.relay_only": True} if options.all else {"pruner.enabled": False, "features.change_context": False}
         )
     )
@@ -127,4 +130,6 @@ def disable(options: Namespace) -> None:
 
 
 def enable(_: Namespace) -> None:
-    _say_what_is_on(_save({"proxy.relay_only": False, "pruner.enabled": True, "features.change_context": True}))
+    _say_what_is_on(
+        configs.change({"proxy.relay_only": False, "pruner.enabled": True, "features.change_context": True})
+    )

@@ -168,7 +168,7 @@ def _stats(db: Connection, options: Namespace) -> tuple[dict[str, Any], list[str
         return found, []
     if scope.session and not is_opened:
         found["title"] = session_names(db, scope.session)[1]
-    lines = summary_lines(found, limits.standings(db, time.time()) if found["api_equivalent"] else {})
+    lines = summary_lines(found, limits.standings(limits.own_meter(db), time.time()) if found["api_equivalent"] else {})
     if is_widened and found["turns"]:
         lines.insert(0, "Nothing is recorded yet for this project.")
     if found.get("rows"):

@@ -51,7 +51,7 @@ def _spend(week: dict[str, Any]) -> str:
 
 def _rows(db: Connection, standing: Standing, now: float) -> list[tuple[str, str]]:
     week = last_week(db, now)
-    windows = limits.standings(db, now)
+    windows = limits.standings(limits.own_meter(db), now)
     has_worked = week["plugin_requests"] or week["proxied_requests"]
     rows = [("Running", standing.running or "nothing"), *words.limit_rows(windows, now), ("Last 7 days", _spend(week))]
     rows.append(("Saved", words.saving(week).removeprefix("saved ") if has_worked else "nothing yet"))

@@ -62,6 +62,7 @@ SETTINGS: dict[str, tuple[Any, Rule]] = {
     "compaction.at_pauses": (True, _SWITCH),
     "compaction.when_large": (True, _SWITCH),
     "tools.defer": (True, _SWITCH),
+    "pace.enabled": (False, _SWITCH),
     "features.change_context": (True, _SWITCH),
     "features.auto_proxy": (True, _SWITCH),
     "compression.enabled": (True, _SWITCH),

@@ -41,6 +41,7 @@ class Model:
     min_prefix: int = 1024
     checks_prefix: bool = True
     keeps_thinking: bool = True
+    takes_effort_per_message: bool = False  # so a change of effort keeps the cache
     chars_per_token: float = 2.5
     fast_multiplier: float = 2
     us_multiplier: float = 1.1

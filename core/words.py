@@ -126,11 +126,32 @@ def clock(at: float, now: float) -> str:
 
 
 def window_name(kind: str) -> str:
-    return _WINDOW_NAMES[kind]
+    """Such as "weekly", or "weekly Opus" for one model's window."""
+    for known, name in _WINDOW_NAMES.items():
+        if kind.startswith(known):
+            return f"{name}{kind.removeprefix(known).replace('_', ' ').title()}"
+    return kind.removesuffix("_limit").replace("_", " ")
+
+
+def window_title(kind: str) -> str:
+    name = window_name(kind)
+    return f"{name[:1].upper()}{name[1:]} limit"
+
+
+def _allowance(window: dict[str, Any]) -> str:
+    if not window.get("allowance"):
+        return ""
+    today, *later = [day["percent"] for day in window["allowance"]]
+    said = f", today {window['today_percent']:.0f}% of {today:.0f}%"
+    return f"{said}, then up to {max(later):.0f}% a day" if later else said
+
+
+def extra_usage(extra: dict[str, Any]) -> str:
+    return f"extra usage {dollars(extra['usd'])}"
 
 
 def _standing(window: dict[str, Any], now: float) -> str:
-    said = f"{window['used_percent']:.0f}%"
+    said = f"{window['used_percent']:.0f}%{_allowance(window)}"
     if window["runs_out_at"] and window["used_percent"] < 100:
         said += f", runs out {clock(window['runs_out_at'], now)}"
     return said + (f", resets {clock(window['resets_at'], now)}" if window["resets_at"] else "")
@@ -141,7 +162,7 @@ def limit(kind: str, window: dict[str, Any], now: float) -> str:
 
 
 def limit_rows(windows: dict[str, dict[str, Any]], now: float) -> list[tuple[str, str]]:
-    return [(f"{window_name(kind).capitalize()} limit", _standing(window, now)) for kind, window in windows.items()]
+    return [(window_title(kind), _standing(window, now)) for kind, window in windows.items()]
 
 
 def gain(amount: float, verbs: tuple[str, str] = ("saved", "lost")) -> str:

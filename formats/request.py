@@ -54,6 +54,7 @@ class Request:
     head: Head
     message_markers: dict[int, int]
     first_nested_marker: float
+    opening_effort: tuple[int, Any] | None = None  # the message before any reply that states an effort, and the level
     prompt: Prompt = field(init=False)
 
     def get(self, name: str) -> Any:
@@ -129,6 +130,10 @@ def _shared_messages(body: bytes, at: int, previous: Request) -> int:
     return count
 
 
+def _has_a_reply(history: History) -> bool:
+    return any(block.role == "assistant" for block in history.blocks)
+
+
 def _read_messages(scanner: Scanner, request: Request, previous: Request | None, limit: float) -> History:
     origin, history = scanner.at, History()
     shared = _shared_messages(scanner.data, origin, previous) if previous else 0
@@ -139,6 +144,8 @@ def _read_messages(scanner: Scanner, request: Request, previous: Request | None,
         request.message_markers = {index: ttl for index, ttl in previous.message_markers.items() if index < count}
         if previous.first_nested_marker < shared:
             request.first_nested_marker = previous.first_nested_marker
+        if previous.opening_effort and previous.opening_effort[0] < shared:
+            request.opening_effort = previous.opening_effort
         scanner.at += request.messages[-1].end
     if len(scanner.data) - scanner.at > limit:
         raise TooMuchToRead
@@ -152,6 +159,8 @@ def _read_messages(scanner: Scanner, request: Request, previous: Request | None,
             nested |= isinstance(inner, list) and any(isinstance(p, dict) and p.get("cache_control") for p in inner)
         if nested:
             request.first_nested_marker = min(request.first_nested_marker, len(request.messages))
+        if "output_config" in message and not request.opening_effort and not _has_a_reply(history):
+            request.opening_effort = len(request.messages), message["output_config"].get("effort")
         history.add_message(len(request.messages), [read_block(message["role"], raw) for raw in raws])
         request.messages.append(Message(start - origin, scanner.at - origin, len(history.blocks)))
     return history
@@ -194,7 +203,9 @@ def _parse(body: bytes, previous: Request | None, limit: float) -> Request:
         request.head = previous.head
     else:
         request.head = _read_head(request.get("tools"), request.get("system"))
-    settings = [*map(request.get, _CACHE_KEY_FIELDS), request.option("output_config", "effort")]
+    # Where each level is stated in a message, Claude Code also moves the top-level one, and keeps the cache.
+    effort = request.opening_effort[1] if request.opening_effort else request.option("output_config", "effort")
+    settings = [*map(request.get, _CACHE_KEY_FIELDS), effort]
     markers = request.head.markers | request.message_markers
     prompt = Prompt(request.get("model"), prompts.fingerprint(repr(settings)), request.head.blocks, history, markers)
     if (automatic := request.get("cache_control")) and (tail := prompt.markable(prompt.last)) is not None:

@@ -18,7 +18,8 @@ from cachelane.core.models import ModelTable
 from cachelane.formats import transcript
 from cachelane.history import backlog, recorded, sources, workers
 from cachelane.history.backlog import Unread
-from cachelane.store import client_settings, database, ledger, paths, transcribed, transcripts
+from cachelane.store import accounts, client_settings, database, ledger, paths, transcribed, transcripts
+from cachelane.store.meter import Meter
 from cachelane.store.models import load_usable_models
 
 JOB_BYTES = 8 << 20
@@ -140,7 +141,8 @@ def _jobs(unread: list[Unread]) -> list[list[Unread]]:
     return jobs
 
 
-def _store(batches: list[_Batch], db: Connection, *, is_on_a_plan: bool) -> None:
+def _store(batches: list[_Batch], db: Connection, *, account: str, is_on_a_plan: bool) -> None:
+    is_on_a_plan = is_on_a_plan or Meter(db, account).is_of_a_plan
     sightings = [(batch.file.path, sighting) for batch in batches for sighting in batch.sightings]
     witnessed = transcribed.witnessed(db, [sighting.session for _, sighting in sightings])
     for path, sighting in sightings:
@@ -150,6 +152,9 @@ def _store(batches: list[_Batch], db: Connection, *, is_on_a_plan: bool) -> None
             ledger.note_session(db, sighting.session, _project_of(sighting.folder), own_transcript)
         if sighting.is_main:
             ledger.suggest_transcript(db, sighting.session, path)
+        ledger.suggest_account(db, sighting.session, account)
+        if sighting.subscription is False:
+            ledger.note_key(db, sighting.session)
         # Older transcripts do not name the login, but only a subscription gets the 1-hour cache by default.
         seems_so = is_on_a_plan and sighting.has_long_cache and sighting.session not in witnessed
         if seems_so if sighting.subscription is None else sighting.subscription:
@@ -193,10 +198,11 @@ def take_in(
 ) -> None:
     """By default into the user's own ledger. A file that cannot be read is named once the rest are in."""
     is_on_a_plan = client_settings.is_logged_in_to_a_plan()
+    account = accounts.current()
     problems = []
     with closing(database.Writer(timeout=10, path=ledger_path, is_bulk=True)) as writer:
         for batches in _in_transactions(_read(unread, progress, share=share)):
-            writer.write(partial(_store, batches, is_on_a_plan=is_on_a_plan))
+            writer.write(partial(_store, batches, account=account, is_on_a_plan=is_on_a_plan))
             problems += [batch.problem for batch in batches if batch.problem]
             time.sleep(_PAUSE_SECONDS)
     if problems:

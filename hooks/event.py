@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from cachelane.core import CacheLaneError
-from cachelane.store import link
+from cachelane.store import accounts, link
 
 TYPE_CHECKING = False  # typing is slow to import
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ def _has_a_plans_token() -> bool:
 def answer(event: dict[str, Any], config: Config) -> dict[str, Any]:
     if "login" in event and _has_a_plans_token():
         event["login"] = "subscription"
+    event["config_folder"] = accounts.config_folder()
     daemon = link.Daemon(config)
     ask = daemon.ask if event.get("event") == "end" else daemon.ensure
     try:

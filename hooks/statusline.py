@@ -8,32 +8,48 @@ import time
 
 from cachelane.core import CacheLaneError, words
 from cachelane.store import config as configs
-from cachelane.store import database, files, limits, meter, stats
+from cachelane.store import database, files, limits, pacing, readings, stats
 from cachelane.store.scope import Scope
 
 
-def _keep(session: str, readings: list[meter.Reading], now: float) -> None:
-    if database.read(lambda db: any(meter.is_news(db, reading, now, fresh=False) for reading in readings)):
-        writer = database.Writer(timeout=0.2)
-        try:
-            writer.write(lambda db: meter.add(db, session, readings, now, fresh=False))
-        except (sqlite3.Error, OSError):
-            pass  # the next refresh brings it again
-        finally:
-            writer.close()
+def _keep(session: str, given: list[readings.Reading], now: float) -> None:
+    """Claude Code redraws an idle window with the readings that it had. Only a change shows that they are new."""
+    told = database.read(lambda db: limits.own_meter(db).last_told(session))
+    if told == {reading.kind: reading.percent for reading in given}:
+        return
+    writer = database.Writer(timeout=0.2)
+    try:
+        writer.write(lambda db: limits.own_meter(db).add(session, given, now, is_fresh=bool(told)))
+    except (sqlite3.Error, OSError):
+        pass  # the next refresh brings it again
+    finally:
+        writer.close()
+
+
+def _of_limits(db: sqlite3.Connection, now: float, *, is_pacing: bool) -> list[str]:
+    meter = limits.own_meter(db)
+    parts = [words.limit(kind, window, now) for kind, window in limits.standings(meter, now).items()]
+    extra = limits.extra_usage(meter, now)
+    if extra and extra["is_running"]:
+        parts.append(words.extra_usage(extra))
+    if is_pacing and pacing.in_force(meter, now):
+        parts.append("pacing")
+    return parts
 
 
 def line(raw: bytes, now: float) -> str:
     given = files.parse_object(raw, "the status line's input")
-    session, readings = str(given.get("session_id")), meter.readings_in(given.get("rate_limits"))
-    if readings:
-        _keep(session, readings, now)
+    session = str(given.get("session_id"))
+    reported = readings.in_report(given.get("rate_limits"))
+    if reported:
+        _keep(session, reported, now)
+    config = configs.load_or_last_good()
 
     def parts(db: sqlite3.Connection) -> list[str]:
         found = stats.sessions(db, Scope(session=session), 1)
         warmth = [words.warmth(found[0], now)] if found else []
-        if readings or (found and found[0]["api_equivalent"]):
-            windows = [words.limit(kind, window, now) for kind, window in limits.standings(db, now).items()]
+        if reported or (found and found[0]["api_equivalent"]):
+            windows = _of_limits(db, now, is_pacing=config["pace.enabled"])
             return [*(windows or ["no limit reading yet; see `cachelane limits`"]), *warmth]
         if not found:
             return ["no turns yet"]
@@ -41,8 +57,9 @@ def line(raw: bytes, now: float) -> str:
         paid = f"paid {words.dollars(found[0]['paid_usd'])}"
         return [*warmth, paid, words.saving(found[0]) if is_helped else "only recording; see `cachelane status`"]
 
-    config = configs.load_or_last_good()
-    off = "disabled" if config["proxy.relay_only"] else "pruning off" * (not config.may_prune)
+    off = ""
+    if not config.may_prune:
+        off = "disabled" if config["proxy.relay_only"] else "pruning off"
     return "CacheLane: " + " | ".join(filter(None, [off, *database.read(parts)]))
 
 

@@ -14,6 +14,7 @@ from cachelane.core.usage import Billed, Usage
 from cachelane.planner.accounting.observed import Role
 from cachelane.planner.draft import Survey
 from cachelane.planner.keeping import Said
+from cachelane.planner.pace import Forecast, Shares
 from cachelane.planner.pruning import Effect
 from cachelane.planner.state import Conversation, Ping, Plan, Switches, Traits
 
@@ -220,6 +221,36 @@ class Printed(Event):
     is_last_word: bool | None  # whether no other mod reads it after us; None until the client has shown
 
 
+@dataclass(slots=True)
+class Choices:
+    """The user's own, of what `pace` would change."""
+
+    quiet: str = ""  # a hash of the switches for suggestions and recaps
+    effort: str = ""
+    effort_commands: int = 0  # how often `/effort` was run
+
+
+@dataclass(slots=True)
+class Metered(Event):
+    """Follows a subscriber's prompt, reply or command. Without `forecasts`, the meter has not moved."""
+
+    account: str
+    choices: Choices
+    model: str
+    at_a_prompt: bool
+    effort_broke_the_cache: bool = False
+    forecasts: list[Forecast] | None = None
+    shares: Shares = field(default_factory=Shares)
+
+
+@dataclass(slots=True)
+class Spawning(Event):
+    """A sub-agent is about to start."""
+
+    only_reads: bool
+    names_a_model: bool
+
+
 # From the hooks
 
 
@@ -351,6 +382,25 @@ class Configure:
 
 
 @dataclass(slots=True)
+class TakeSteps:
+    is_quiet: bool  # no prompt suggestions or recaps
+    asks_at_spawn: bool
+
+
+@dataclass(slots=True)
+class LowerEffort:
+    """On this model, each of these levels is sent as the one that it maps to."""
+
+    model: str
+    levels: dict[str, str]
+
+
+@dataclass(slots=True)
+class UseSmallModel:
+    pass
+
+
+@dataclass(slots=True)
 class Notice:
     text: str
 
@@ -375,5 +425,8 @@ Order = (
     | Configure
     | OfferOutput
     | ReplaceOutput
+    | TakeSteps
+    | LowerEffort
+    | UseSmallModel
     | Notice
 )

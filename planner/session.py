@@ -17,6 +17,7 @@ two sums are the cap's account and the user's figures. Where both hands see a re
               Ticked -> Ping;  Pinged -> Record
     plugin    Started -> Defer, Configure;  Prompted, Replied -> AskForHistory;  Woke -> Look | KeepWarm | Compact
               Consulted -> ReplaceHistory | KeepPrompts | Cancel;  Printed -> ReplaceOutput
+              Metered -> TakeSteps, LowerEffort;  Spawning -> UseSmallModel
 
 The client is the truth: each of the plugin's events brings `Facts`, which are taken in before anything is decided. An
 order holds its thread's pause (`pause.py`) until it reports back as done, skipped or failed.
@@ -29,6 +30,7 @@ from collections.abc import Sequence
 from cachelane.planner import events
 from cachelane.planner.books import Books
 from cachelane.planner.events import Order
+from cachelane.planner.hands.pacing import Pacing
 from cachelane.planner.hands.pinging import ProxyPings
 from cachelane.planner.hands.plugin import PluginHand
 from cachelane.planner.hands.proxy import ProxyHand
@@ -52,6 +54,7 @@ class Session:
         self._proxy = ProxyHand(self._books, moves)
         self._pings = ProxyPings(self._books)
         self._plugin = PluginHand(self._books)
+        self._pacing = Pacing(self._books)
 
     @property
     def due(self) -> float:
@@ -73,6 +76,10 @@ class Session:
                 return self._plugin.handle(event)
             case events.Printed():
                 return self._plugin.printed(event)
+            case events.Metered():
+                return self._pacing.metered(event)
+            case events.Spawning():
+                return self._pacing.spawning(event)
             case events.Requested():
                 return [proxy.requested(event)]
             case events.Sent():

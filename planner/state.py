@@ -21,6 +21,7 @@ from cachelane.planner.forecast.habits import NOBODY, TOOL, Habits
 from cachelane.planner.forecast.references import References
 from cachelane.planner.frozen import NOTHING_FROZEN, Effect, Frozen, effect_of
 from cachelane.planner.moves.repeats import Shrinker
+from cachelane.planner.pace import Pace
 from cachelane.planner.pause import Cue, Pause, after
 from cachelane.planner.pruning import Pruning
 from cachelane.planner.unmarked import UnmarkedCallers
@@ -42,6 +43,7 @@ class Knowledge:
     lessons: dict[str, Lessons] = field(default_factory=dict)
     quota: Tariff = QUOTA
     unmarked: UnmarkedCallers = field(default_factory=UnmarkedCallers)
+    paces: dict[str, Pace] = field(default_factory=dict)  # by account
 
     def lessons_of(self, key: str) -> Lessons:
         return self.lessons.get(key) or self.lessons.setdefault(key, Lessons())
@@ -57,6 +59,18 @@ class Switches:
     idle_compaction: bool = True
     offers_recall: bool = True
     can_rewrite_history: bool = True  # not under an organisation's guard mod, nor in an older client
+
+
+@dataclass(slots=True)
+class Paced:
+    """The steps of `pace` that hold in one session, and the user's own choices as they were last seen there."""
+
+    steps: list[str] = field(default_factory=list)
+    lowers_effort: bool = False
+    quiet_choice: str = ""  # a hash of the switches for suggestions and recaps
+    effort: str = ""
+    effort_commands: int = 0
+    has_chosen_before: bool = False  # its effort was seen before any was lowered
 
 
 @dataclass(slots=True)
@@ -77,6 +91,7 @@ class Client:
     chosen_window: int = 0
     prompted: bool = False  # and no reply has come since
     known_cold: bool = False  # it resumed after its cache had expired
+    paced: Paced = field(default_factory=Paced)
     quiet_until: float = 0  # the API asked for no more requests until then
 
 

@@ -188,6 +188,26 @@ PRIOR_SESSIONS = 4
 # Tokens in the context when such a tool is first wanted, which the search for it must read.
 CONTEXT_AT_SEARCH = 100_000
 
+# Pace
+
+# The share of the quota that each step is expected to spare, from other people's measurements. A wrong guess is put
+# right by the next forecast. Suggestions and recaps: of all. The small model: of those sub-agents' use. One level of
+# effort: of the main thread's output.
+QUIET_RELIEF = 0.03
+READER_RELIEF = 0.9
+EFFORT_RELIEF = 0.3
+# Output's share of the quota, before any history.
+USUAL_OUTPUT_SHARE = 0.3
+# Percent used, below which a forecast is mostly chance.
+PACE_FROM_PERCENT = 15
+# A step is lifted once the window would end below this percent without it, but not within this share of the window's
+# length of the last change, unless it would end below the lower figure.
+PACE_LIFTS_AT_PERCENT = 90
+PACE_DWELL = 0.1
+PACE_LIFTS_AT_ONCE_PERCENT = 60
+# Points by which a meter must fall to count as reset.
+RESET_DROP = 5
+
 # Standing down
 
 # Seconds before a ping that failed in passing is tried again.

@@ -19,7 +19,7 @@ from cachelane.core.config import Config
 from cachelane.core.turn import Turn
 from cachelane.proxy.collector import Collector
 from cachelane.proxy.logs import log
-from cachelane.store.meter import Reading
+from cachelane.store.readings import Reading
 
 _REREAD_SECONDS = 5
 _FLUSH_SECONDS = 3

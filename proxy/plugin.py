@@ -17,7 +17,7 @@ from cachelane.planner.events import Cause, Facts, Outcome
 from cachelane.planner.hands.overrides import TTL, WINDOW
 from cachelane.planner.keeping import Said
 from cachelane.planner.state import Switches
-from cachelane.store import client_settings, meter, mod_report
+from cachelane.store import client_settings, mod_report, readings
 
 _VARIABLES = {TTL: "CLAUDE_CODE_PROMPT_CACHE_TTL", WINDOW: "CLAUDE_CODE_AUTO_COMPACT_WINDOW"}
 _WINDOW_VARIABLES = _VARIABLES[WINDOW], "CLAUDE_AUTOCOMPACT_PCT_OVERRIDE", "CLAUDE_CODE_DISABLE_1M_CONTEXT"
@@ -89,7 +89,8 @@ def _facts(raw: dict[str, Any], models: ModelTable) -> Facts:
         facts.setup = str(fingerprint(str(raw["setup"])))
     if "login" not in raw and raw.get("event") != "start":
         return facts
-    facts.login = events.SUBSCRIPTION if meter.readings_in(raw.get("limits")) else text(raw.get("login"))
+    is_on_a_plan = readings.are_of_a_plan(readings.in_report(raw.get("limits")))
+    facts.login = events.SUBSCRIPTION if is_on_a_plan else text(raw.get("login"))
     facts.switches = _switches(raw, models)
     facts.has_short_pings = mod_report.has_short_pings(text(raw.get("version")))
     facts.ttl = _TTLS.get(client_settings.own_ttl(_own_settings(raw)) or text(raw.get("ttl")))
@@ -183,7 +184,7 @@ def event_of(raw: dict[str, Any], models: ModelTable, now: float) -> events.Even
         case "lost":
             return events.Lost(at, facts, text(raw.get("agent")))
         case "command":
-            return events.Commanded(at, facts, text(raw.get("word")).strip().lower())
+            return events.Commanded(at, facts, " ".join(text(raw.get("word")).lower().split()))
         case "output":
             return _printed(raw, at)
         case "end":
@@ -240,7 +241,13 @@ def answer(orders: list[events.Order], recall_tool: object = None) -> dict[str, 
             case events.ReplaceOutput(output):
                 said["output"] = output
             case events.Notice(notice):
-                said["notice"] = notice
+                said["notice"] = f"{said.get('notice', '')} {notice}".strip()
+            case events.TakeSteps(is_quiet, asks_at_spawn):
+                said |= {"quiet": is_quiet, "ask_at_spawn": asks_at_spawn}
+            case events.LowerEffort(model, levels):
+                said["effort"] = {"model": model, "levels": levels}
+            case events.UseSmallModel():
+                said["model"] = "haiku"
             case events.Configure(setting, value):
                 said.setdefault("env", {})[_VARIABLES[setting]] = None if value is None else str(value)
     return said

@@ -10,7 +10,7 @@ from contextlib import suppress
 from sqlite3 import Connection
 from typing import Any
 
-from cachelane.core import CacheLaneError
+from cachelane.core import CacheLaneError, pace
 from cachelane.core.bill import Tariff
 from cachelane.core.config import Config
 from cachelane.planner import events
@@ -18,18 +18,18 @@ from cachelane.planner.state import Knowledge
 from cachelane.proxy import otlp, pings, plugin, wire
 from cachelane.proxy.clock import Clock
 from cachelane.proxy.logs import log
+from cachelane.proxy.metering import Metering
 from cachelane.proxy.relay import Relay
 from cachelane.proxy.routing import Routing, Unrouted
 from cachelane.proxy.server import Exchange
 from cachelane.proxy.storage import Storage
 from cachelane.proxy.traffic import Traffic
 from cachelane.proxy.upstream import Response, Upstream, UpstreamError
-from cachelane.store import client_settings, files, ledger, limits, meter, mod_report, paths, telemetry
+from cachelane.store import client_settings, files, ledger, limits, mod_report, paths, readings, telemetry
 from cachelane.store import config as configs
 from cachelane.store.models import load_usable_models
 
 TRIM_SECONDS = 600
-_METER_HEADERS = {meter.FIVE_HOUR: "anthropic-ratelimit-unified-5h", meter.SEVEN_DAY: "anthropic-ratelimit-unified-7d"}
 
 
 class Service:
@@ -46,12 +46,12 @@ class Service:
         self.metrics = otlp.Metrics()
         self.traffic.watchers.append(self.metrics.count)
         self._trimmed_at = clock.now() - TRIM_SECONDS + 30
-        self._readings: list[meter.Reading] = []
+        self._metering = Metering(self.storage, self.knowledge, self.metrics.gauge)
 
     async def start(self) -> None:
         with suppress(CacheLaneError):  # it is tried again with the first session
             await self.traffic.memory.recall_learning()
-            self.knowledge.quota = Tariff((await self.storage.read(meter.fit)).weights)
+            self.knowledge.quota = Tariff(await self.storage.read(lambda db: limits.own_meter(db).fit.weights))
         self.upstream.prepare(self.routing.to(self.config.upstream))
         await self.upstream.close()  # makes httpx import what it imports lazily
         await self.metrics.follow(self.config)
@@ -92,37 +92,40 @@ class Service:
         await Relay(exchange, head._replace(target=target), route, self.upstream, self.traffic).run(on_headers)
 
     def _read_meters(self, head: wire.RequestHead, response: Response) -> None:
-        reported = {}
-        for kind, name in _METER_HEADERS.items() if head.is_subscription else ():
-            with suppress(ValueError):
-                used, resets_at = float(response.header(f"{name}-utilization")), response.header(f"{name}-reset")
-                reported[kind] = {"used_percentage": round(100 * used, 2), "resets_at": float(resets_at or 0)}
-        if readings := meter.readings_in(reported):
-            now = self.clock.now()
-            self.metrics.gauge(readings)
-            self.storage.later(lambda db: meter.add(db, head.session, readings, now, fresh=True))
+        if head.is_subscription:
+            self._metering.note_headers(head.session, readings.in_headers(response.headers), self.clock.now())
 
     async def on_plugin_event(self, raw: dict[str, Any]) -> dict[str, Any]:
         self.refresh()
         identity = plugin.text(raw.get("session_id"))
         now = self.clock.now()
         memory = self.traffic.memory
-        event = plugin.event_of(raw, self.knowledge.models, now)
+        event = plugin.event_of(raw, self.knowledge.models, now) or await self._metering.event_of(raw, now)
         if not identity or not event:
             return {}
         if isinstance(event, events.Ended):
             memory.end(identity)
             return {}
         held = await memory.session(identity)
-        answer = plugin.answer(self.traffic.tell(held, event), raw.get("recall"))
+        if isinstance(event, events.Commanded) and event.word in pace.COMMANDS:
+            orders = [await self._switch_pace(is_wanted=pace.COMMANDS[event.word])]
+        else:
+            orders = self.traffic.tell(held, event)
         if isinstance(event, events.Started | events.Rested):
             self._note_window(identity, raw, event)
+        if isinstance(event, events.Told):
+            orders += await self._metering.after(identity, held.planner, raw, event, orders)
         memory.save(held)
         memory.reschedule(held)
-        readings = meter.readings_in(raw.get("limits")) if isinstance(event, events.Replied) else []
-        if notice := readings and await self._note_readings(identity, readings, plugin.moment(raw.get("at"), now)):
-            answer["notice"] = f"{answer.get('notice', '')} {notice}".strip()
-        return answer
+        return plugin.answer(orders, raw.get("recall"))
+
+    async def _switch_pace(self, *, is_wanted: bool) -> events.Order:
+        try:
+            await asyncio.to_thread(configs.change, {"pace.enabled": is_wanted})
+        except (CacheLaneError, OSError) as error:
+            return events.Respond(f"CacheLane could not change this: {error}")
+        self.refresh()
+        return events.Respond(pace.IS_ON if is_wanted else pace.IS_OFF)
 
     def _note_window(self, session: str, raw: dict[str, Any], event: events.Told) -> None:
         folder = raw.get("cwd")
@@ -138,19 +141,6 @@ class Service:
                 mod_report.save(db, project, report, event.at)
 
         self.storage.later(note)
-
-    async def _note_readings(self, session: str, readings: list[meter.Reading], at: float) -> str:
-        is_new, self._readings, notice = readings != self._readings, readings, ""
-
-        def note(db: Any) -> None:
-            nonlocal notice
-            if meter.add(db, session, readings, at, fresh=True):
-                self.knowledge.quota, notice = Tariff(meter.fit(db).weights), limits.take_notice(db, at)
-
-        if is_new:
-            self.metrics.gauge(readings)
-            await self.storage.now(note)
-        return notice
 
     async def send_due_pings(self) -> None:
         await pings.send_due(self.traffic, self.upstream)

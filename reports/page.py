@@ -49,7 +49,7 @@ def session_charts(
 def _limits_chart(db: Connection, windows: dict[str, dict[str, Any]], since: float) -> list[charts.Chart]:
     return charts.limits(
         {
-            kind: limits.history(db, kind, max(since, window["read_at"] - LIMIT_DAYS * DAY))
+            kind: limits.history(limits.own_meter(db), kind, max(since, window["read_at"] - LIMIT_DAYS * DAY))
             for kind, window in windows.items()
         }
     )
@@ -65,7 +65,7 @@ def recorded(db: Connection, scope: Scope, found: dict[str, Any], of_a_session: 
     if not found["requests"]:
         return Report(title, [])
     now = time.time()
-    windows = limits.standings(db, now)
+    windows = limits.standings(limits.own_meter(db), now)
     return Report(
         title=title,
         figures=words.limit_rows(windows, now) + words.summary_rows(summary),

@@ -6,9 +6,10 @@ import time
 from sqlite3 import Connection
 
 from cachelane.core import meter as weighing
-from cachelane.store import meter
+from cachelane.store import limits
 from cachelane.store.database import DAY, SLOT
-from cachelane.store.meter import FIVE_HOUR, ON_A_PLAN, WEIGHED, WINDOWS
+from cachelane.store.meter import ON_A_PLAN, WEIGHED
+from cachelane.store.readings import FIVE_HOUR, WINDOWS
 from cachelane.store.scope import Scope
 from cachelane.store.stats import TOKENS
 
@@ -38,8 +39,9 @@ def _monday(slot: int) -> str:
 def _blocks(db: Connection) -> dict[int, int]:
     """When each quarter hour's 5-hour window began: as the meter said, or else on the hour before its first request."""
     length = WINDOWS[FIVE_HOUR]
-    query = f"SELECT DISTINCT round(resets_at / {SLOT}) FROM readings WHERE kind = ? AND resets_at ORDER BY 1 DESC"
-    known_ends = [int(row[0]) * SLOT for row in db.execute(query, (FIVE_HOUR,))]
+    rest = "kind = :kind AND resets_at ORDER BY 1 DESC"
+    resets = limits.own_meter(db).select(f"DISTINCT round(resets_at / {SLOT})", rest, kind=FIVE_HOUR)
+    known_ends = [int(row[0]) * SLOT for row in resets]
     starts = {}
     start = end = 0
     for (slot,) in db.execute("SELECT DISTINCT slot FROM slots ORDER BY slot").fetchall():
@@ -102,7 +104,7 @@ def _row(by: str, label: Any, sums: dict[str, float]) -> dict[str, Any]:
 
 def _add_quota(db: Connection, scope: Scope, by: str, label_of: Callable[[Any], Any], rows: dict[Any, Any]) -> None:
     on_a_plan = _summed(db, scope, by, label_of, _SUMS_ON_A_PLAN, ON_A_PLAN)
-    weights = meter.fit(db).weights
+    weights = limits.own_meter(db).fit.weights
     quotas = {label: weighing.quota(weights, *(sums[name] for name in WEIGHED)) for label, sums in on_a_plan.items()}
     whole = sum(quotas.values()) or 1
     for label in on_a_plan.keys() & rows.keys():

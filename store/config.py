@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cachelane.core import CacheLaneError
-from cachelane.core.config import Config
+from cachelane.core.config import Config, with_changes
 from cachelane.store import files, paths
 
 
@@ -50,3 +50,12 @@ def save(config: Config) -> None:
     paths.make_home()
     files.write_json(paths.own(paths.CONFIG), config.stored)
     keep_as_last_good(config)
+
+
+def change(changes: dict[str, object]) -> Config:
+    """Changes the stored values before checking them, so that a bad value can be corrected with `config set`."""
+    path = paths.own(paths.CONFIG)
+    raw = files.read_bytes(path)
+    config = with_changes(load().stored if raw is None else files.parse_object(raw, path), changes)
+    save(config)
+    return config

@@ -127,6 +127,20 @@ MIGRATIONS = [
         path BLOB PRIMARY KEY, session TEXT, size INTEGER, changed_at INTEGER, prices INTEGER, position INTEGER,
         mark INTEGER) WITHOUT ROWID
     """,
+    # What was stored before names no account, and goes to the first one whose meter is read.
+    """
+    ALTER TABLE sessions ADD COLUMN account TEXT NOT NULL DEFAULT '';
+    ALTER TABLE sessions ADD COLUMN earlier_account TEXT NOT NULL DEFAULT '';
+    ALTER TABLE sessions ADD COLUMN account_since REAL NOT NULL DEFAULT 0;
+    ALTER TABLE sessions ADD COLUMN has_key INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE sessions ADD COLUMN last_readings TEXT;
+    ALTER TABLE readings ADD COLUMN account TEXT NOT NULL DEFAULT '';
+    ALTER TABLE readings ADD COLUMN told_by TEXT;
+    ALTER TABLE readings ADD COLUMN models TEXT NOT NULL DEFAULT '';
+    DROP INDEX readings_by_kind;
+    CREATE INDEX readings_by_account ON readings (account, kind, at);
+    CREATE TABLE prompts (account TEXT, at REAL, steps TEXT)
+    """,
 ]
 
 

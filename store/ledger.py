@@ -99,6 +99,14 @@ def note_subscription(db: Connection, session: str) -> None:
     )
 
 
+def note_key(db: Connection, session: str) -> None:
+    db.execute("UPDATE sessions SET has_key = 1 WHERE id = ?", (session,))
+
+
+def suggest_account(db: Connection, session: str, account: str) -> None:
+    db.execute("UPDATE sessions SET account = ? WHERE id = ? AND account = ''", (account, session))
+
+
 def workspace_of(db: Connection, session: str) -> str | None:
     row = db.execute("SELECT workspace FROM sessions WHERE id = ?", (session,)).fetchone()
     return row[0] if row else None
@@ -227,7 +235,8 @@ def trim(db: Connection, now: float, transcript_days: float) -> None:
     _trim_turns(db)
     newest_to_go = "SELECT turn FROM details ORDER BY turn DESC LIMIT 1 OFFSET ?"
     db.execute(f"DELETE FROM details WHERE turn <= ({newest_to_go})", (MOST_DETAILS,))
-    db.execute("DELETE FROM readings WHERE at < ?", (now - READING_DAYS * DAY,))
+    for table in "readings", "prompts":
+        db.execute(f"DELETE FROM {table} WHERE at < ?", (now - READING_DAYS * DAY,))
     # A conversation can be resumed for as long as Claude Code keeps its transcript.
     expired = now - (max(transcript_days, 30) + 7) * DAY
     db.execute("DELETE FROM frozen WHERE conversation IN (SELECT id FROM conversations WHERE used_at < ?)", (expired,))

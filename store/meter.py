@@ -1,19 +1,19 @@
-"""Stores the readings of a plan's meters, each with the tokens since the one before, and fits the account's tariff."""
+"""One account's meter: its readings, each with the tokens since the one before, and the tariff that fits them."""
 
 from __future__ import annotations
 
+import json
 from sqlite3 import Connection, Row
 
 from cachelane.core import meter
 from cachelane.core.meter import Fit, Stretch
+from cachelane.store import readings
+from cachelane.store.readings import FIVE_HOUR, SEVEN_DAY, WINDOWS, Reading
 
 TYPE_CHECKING = False  # typing is slow to import in the status line
 if TYPE_CHECKING:
     from typing import Any
 
-FIVE_HOUR, SEVEN_DAY = "five_hour", "seven_day"
-WINDOWS = {FIVE_HOUR: 5 * 3600, SEVEN_DAY: 7 * 86400}
-Reading = tuple[str, float, float]  # the window's kind, the percent used, and when it resets
 # What a row of `turns` weighs on the meter: its tokens, times its model's input price.
 WEIGHED = {
     "written": "(input + cache_write_5m + cache_write_1h) * token_usd",
@@ -21,77 +21,22 @@ WEIGHED = {
     "spoken": "output * token_usd",
 }
 ON_A_PLAN = "session IN (SELECT id FROM sessions WHERE subscription)"
-_SAME_RESET = 600  # seconds by which a window's reset time may wander
+SAME_RESET = 600  # seconds by which a window's reset time may wander
 _STALE_DROP = 5  # points; a meter that falls by less is another window's old reading, and by more was reset
-_RISE, _MOST_READINGS = 5, 2500  # points in a stretch, and how many of the latest readings are fitted
+_STRETCH_POINTS = {FIVE_HOUR: 5, SEVEN_DAY: 2}
+_MOST_READINGS = 2500  # of the latest, that are fitted
+_LONGEST_REQUEST = 1800  # seconds
+_MODEL_FAMILIES = "opus", "sonnet", "haiku", "fable", "mythos"
 
 
-def _moment(value: object) -> float:
-    if isinstance(value, str):
-        from datetime import datetime
-
-        try:
-            return datetime.fromisoformat(value).timestamp()
-        except (ValueError, OverflowError, OSError):
-            return 0
-    return value / (1000 if value > 1e11 else 1) if isinstance(value, int | float) and 0 < value < 1e14 else 0
+def on_account(account: str, moment: str) -> str:
+    """Whether a row was on this plan, in a query that joins `sessions`. What database 2 stored names no account."""
+    return f"subscription AND iif({moment} < account_since, earlier_account, sessions.account) IN ({account}, '')"
 
 
-def readings_in(reported: Any) -> list[Reading]:
-    """From the client's `rateLimits` list, or from the status line's `rate_limits` object."""
-    if isinstance(reported, dict):
-        reported = [row | {"kind": kind} for kind, row in reported.items() if isinstance(row, dict)]
-    found = []
-    for row in reported if isinstance(reported, list) else ():
-        if isinstance(row, dict) and row.get("kind") in (FIVE_HOUR, SEVEN_DAY):
-            percent = row.get("percentUsed", row.get("used_percentage"))
-            if isinstance(percent, int | float) and 0 <= percent <= 1000:
-                found.append((row["kind"], float(percent), _moment(row.get("resetsAt", row.get("resets_at")))))
-    return found
-
-
-def latest(db: Connection, kind: str) -> Row | None:
-    row: Row | None = db.execute("SELECT * FROM readings WHERE kind = ? ORDER BY id DESC LIMIT 1", (kind,)).fetchone()
-    return row
-
-
-def _continues(last: Row, percent: float, resets_at: float, at: float) -> bool:
-    if resets_at and last["resets_at"]:
-        return bool(abs(resets_at - last["resets_at"]) < _SAME_RESET and percent > last["percent"] - _STALE_DROP)
-    return bool(percent > last["percent"] - _STALE_DROP and at - last["at"] < WINDOWS[last["kind"]])
-
-
-def is_news(db: Connection, reading: Reading, at: float, *, fresh: bool) -> bool:
-    """A reply's reading is `fresh`. An idle window's status line repeats whatever it was last told."""
-    kind, percent, resets_at = reading
-    if 0 < resets_at < at - _SAME_RESET:
-        return False
-    if not (last := latest(db, kind)):
-        return True
-    if resets_at > last["resets_at"] + _SAME_RESET or at - last["at"] > WINDOWS[kind]:
-        return True
-    if 0 < resets_at < last["resets_at"] - _SAME_RESET:
-        return False
-    return bool(percent > last["percent"] or (fresh and percent <= last["percent"] - _STALE_DROP))
-
-
-def add(db: Connection, session: str, readings: list[Reading], at: float, *, fresh: bool) -> bool:
-    """Whether any of them was news."""
-    db.execute(
-        "INSERT INTO sessions (id, subscription) VALUES (?, 1) ON CONFLICT (id) DO UPDATE SET subscription = 1",
-        (session,),
-    )
-    news = [reading for reading in readings if is_news(db, reading, at, fresh=fresh)]
-    sums = ", ".join(f"total({part})" for part in WEIGHED.values())
-    for kind, percent, resets_at in news:
-        last = latest(db, kind)
-        since = last["at"] if last and _continues(last, percent, resets_at, at) else None
-        db.execute(
-            f"INSERT INTO readings (kind, at, percent, resets_at, since, {', '.join(WEIGHED)}, requests) "
-            f"SELECT ?, ?, ?, ?, ?, {sums}, count(*) FROM turns WHERE at > ?5 AND at <= ?2 AND {ON_A_PLAN}",
-            (kind, max(at, since or 0), percent, resets_at, since),
-        )
-    return bool(news)
+def model_of(kind: str) -> str:
+    """The family of models that a window is for, or empty for all."""
+    return next((family for family in _MODEL_FAMILIES if family in kind), "")
 
 
 def recount(db: Connection, first: float, last: float) -> None:
@@ -99,28 +44,183 @@ def recount(db: Connection, first: float, last: float) -> None:
     sums = ", ".join(f"total({part})" for part in WEIGHED.values())
     db.execute(
         f"UPDATE readings SET ({', '.join(WEIGHED)}, requests) = (SELECT {sums}, count(*) FROM turns "
-        f"WHERE turns.at > since AND turns.at <= readings.at AND {ON_A_PLAN}) WHERE at >= ? AND since < ?",
+        "CROSS JOIN sessions ON sessions.id = session WHERE turns.at > since AND turns.at <= readings.at "
+        f"AND instr(model, readings.models) AND {on_account('readings.account', 'turns.at')}) "
+        "WHERE at >= ? AND since < ?",
         (first, last),
     )
 
 
-def stretches(db: Connection, kind: str) -> list[Stretch]:
-    """From one tick of the meter to another, some points later, so that rounding matters little."""
-    query = (
-        "SELECT percent, at, since, written, read, spoken, requests FROM readings WHERE kind = ? "
-        "ORDER BY id DESC LIMIT ?"
+def note_account(db: Connection, session: str, account: str, at: float) -> None:
+    """A session can go on under another login, and what it used before stays with the earlier one."""
+    db.execute(
+        "INSERT INTO sessions (id, account) VALUES (:session, :account) ON CONFLICT (id) DO UPDATE SET "
+        "earlier_account = account, account_since = iif(account = '', 0, :at), account = :account "
+        "WHERE account != :account",
+        {"session": session, "account": account, "at": at},
     )
-    found, start, ticked, sums = [], None, False, [0.0] * 4
-    for percent, at, since, *weighed in db.execute(query, (kind, _MOST_READINGS)).fetchall()[::-1]:
-        if since is None or not start or not ticked or percent >= 100:
-            start, ticked, sums = (percent, at), since is not None, [0.0] * 4
-            continue
-        sums = [a + b for a, b in zip(sums, weighed, strict=True)]
-        if percent - start[0] >= (_RISE if kind == FIVE_HOUR else 2):
-            found.append(Stretch(percent - start[0], sums[0], sums[1], sums[2], at - start[1], sums[3]))
-            start, sums = (percent, at), [0.0] * 4
-    return found
 
 
-def fit(db: Connection) -> Fit:
-    return meter.fit(stretches(db, FIVE_HOUR))
+def _continues(last: Row, reading: Reading, at: float) -> bool:
+    if reading.percent <= last["percent"] - _STALE_DROP:
+        return False
+    if reading.resets_at and last["resets_at"]:
+        return bool(abs(reading.resets_at - last["resets_at"]) < SAME_RESET)
+    return bool(at - last["at"] < readings.length(reading.kind))
+
+
+class Meter:
+    def __init__(self, db: Connection, account: str) -> None:
+        self.db = db
+        self.account = account
+        self._fit: Fit | None = None
+        self._extra_spans: list[tuple[float, float]] | None = None
+
+    def select(self, columns: str, rest: str, **parameters: Any) -> list[Row]:
+        query = f"SELECT {columns} FROM readings WHERE account IN (:account, '') AND {rest}"
+        return self.db.execute(query, parameters | {"account": self.account}).fetchall()
+
+    def kinds(self) -> list[str]:
+        """Of the windows that have been read, the plan's own two first."""
+        found = {row[0] for row in self.select("DISTINCT kind", "1")}
+        return [*(kind for kind in WINDOWS if kind in found), *sorted(found - WINDOWS.keys())]
+
+    @property
+    def is_of_a_plan(self) -> bool:
+        query = "SELECT 1 FROM readings WHERE account = ? AND kind IN (?, ?)"
+        return bool(self.db.execute(query, (self.account, *WINDOWS)).fetchone())
+
+    def latest(self, kind: str, until: float = 1e12) -> Row | None:
+        query = "SELECT * FROM readings WHERE account = ? AND kind = ? AND at <= ? ORDER BY at DESC, id DESC LIMIT 1"
+        own: Row | None = self.db.execute(query, (self.account, kind, until)).fetchone()
+        return own or self.db.execute(query, ("", kind, until)).fetchone()
+
+    def first_of_its_run(self, last: Row) -> Row:
+        """The earliest reading since the meter was last reset."""
+        rest = "kind = :kind AND at <= :at AND since IS NULL ORDER BY at DESC, id DESC LIMIT 1"
+        found = self.select("*", rest, kind=last["kind"], at=last["at"])
+        return found[0] if found else last
+
+    # New readings
+
+    def _is_from_before_a_reset(self, reading: Reading, last: Row) -> bool:
+        before = self.latest(reading.kind, self.first_of_its_run(last)["at"] - 1e-3)
+        if not before or abs(before["resets_at"] - reading.resets_at) >= SAME_RESET:
+            return False
+        return bool(last["percent"] + _STALE_DROP < reading.percent <= before["percent"] + 1)
+
+    def _is_news(self, reading: Reading, at: float, *, is_fresh: bool) -> bool:
+        if 0 < reading.resets_at < at - SAME_RESET:
+            return False
+        last = self.latest(reading.kind)
+        if not last:
+            return True
+        if reading.resets_at > last["resets_at"] + SAME_RESET or at - last["at"] > readings.length(reading.kind):
+            return bool(is_fresh or at >= last["at"] or at > last["resets_at"])
+        if 0 < reading.resets_at < last["resets_at"] - SAME_RESET:
+            return bool(is_fresh and at > last["at"] + SAME_RESET)
+        if not is_fresh and self._is_from_before_a_reset(reading, last):
+            return False
+        if reading.percent > last["percent"]:
+            return bool(at >= self.first_of_its_run(last)["at"])
+        return bool(is_fresh and at >= last["at"] and reading.percent <= last["percent"] - _STALE_DROP)
+
+    def _adopt_history(self) -> None:
+        """A first reading shows that this login is a subscription, which an older transcript does not say."""
+        own = {"account": self.account}
+        self.db.execute("UPDATE readings SET account = :account WHERE account = ''", own)
+        self.db.execute("UPDATE sessions SET account = :account WHERE account = '' AND subscription", own)
+        self.db.execute(
+            "UPDATE sessions SET subscription = 1 WHERE account = :account AND NOT has_key AND id IN (SELECT session "
+            "FROM totals GROUP BY 1 HAVING total(cache_write_1h) AND NOT total(proxied + plugged))",
+            own,
+        )
+
+    def last_told(self, session: str) -> dict[str, float]:
+        row = self.db.execute("SELECT last_readings FROM sessions WHERE id = ?", (session,)).fetchone()
+        return dict(json.loads(row[0])) if row and row[0] else {}
+
+    def add(self, session: str, given: list[Reading], at: float, *, is_fresh: bool = True) -> bool:
+        """Whether any was news. A reply's are fresh. Of others, `at` is only the latest that they can be from."""
+        db = self.db
+        note_account(db, session, self.account, at - 1)
+        told = json.dumps({reading.kind: reading.percent for reading in given})
+        db.execute(
+            "UPDATE sessions SET subscription = max(subscription, ?), last_readings = ? WHERE id = ?",
+            (readings.are_of_a_plan(given), told, session),
+        )
+        if readings.are_of_a_plan(given) and not self.is_of_a_plan:
+            self._adopt_history()
+        news = [reading for reading in given if self._is_news(reading, at, is_fresh=is_fresh)]
+        for reading in news:
+            last = self.latest(reading.kind)
+            since = last["at"] if last and _continues(last, reading, at) else None
+            taken_at = max(at, last["at"] if last else 0)
+            db.execute(
+                "INSERT INTO readings (kind, percent, resets_at, at, since, account, told_by, models, written, read, "
+                "spoken, requests) VALUES (?, ?, ?, ?, ?, ?, ?, ?, 0, 0, 0, 0)",
+                (*reading, taken_at, since, self.account, session, model_of(reading.kind)),
+            )
+        if news:
+            recount(db, at, 1e12)
+            self._fit = None
+            self._extra_spans = None
+        return bool(news)
+
+    # What they show
+
+    def _began_before(self, reading: Row) -> float:
+        """When the request went out whose reply brought this reading."""
+        query = "SELECT max(at) FROM turns WHERE session = ? AND at <= ? AND at > ?"
+        span = reading["at"], reading["at"] - _LONGEST_REQUEST
+        return float(self.db.execute(query, (reading["told_by"], *span)).fetchone()[0] or reading["at"])
+
+    def extra_spans(self) -> list[tuple[float, float]]:
+        """The times when a limit was used up, so that any further request was billed as extra usage."""
+        if self._extra_spans is None:
+            self._extra_spans = []
+            full = self.select("*", "percent >= 100 AND kind IN (:short, :long)", short=FIVE_HOUR, long=SEVEN_DAY)
+            for start, end in sorted(map(self._span, full)):
+                if self._extra_spans and start <= self._extra_spans[-1][1]:
+                    earlier_start, earlier_end = self._extra_spans.pop()
+                    self._extra_spans.append((earlier_start, max(end, earlier_end)))
+                else:
+                    self._extra_spans.append((start, end))
+        return self._extra_spans
+
+    def _span(self, full: Row) -> tuple[float, float]:
+        """The request that filled the limit was still within it. One that found it full was not."""
+        start = self._began_before(full) if full["since"] is None else full["at"] + 1e-3
+        end = full["resets_at"] or full["at"] + readings.length(full["kind"])
+        rest = "kind = :kind AND at > :at AND percent < 100 ORDER BY at LIMIT 1"
+        for lower in self.select("*", rest, kind=full["kind"], at=full["at"]):
+            end = min(end, self._began_before(lower))
+        return start, max(start, end)
+
+    def stretches(self, kind: str, points: float = 0) -> list[Stretch]:
+        """From one tick of the meter to another, some points later, so that rounding matters little."""
+        points = points or _STRETCH_POINTS.get(readings.family(kind), 2)
+        columns = "percent, at, since, written, read, spoken, requests"
+        rows = self.select(
+            columns, "kind = :kind ORDER BY at DESC, id DESC LIMIT :most", kind=kind, most=_MOST_READINGS
+        )
+        found = []
+        start = None
+        sums = [0.0] * 4
+        for percent, at, since, *weighed in reversed(rows):
+            if since is None or percent >= 100 or not start:
+                start = (percent, at) if since is not None else None  # a first reading is not at a tick
+                sums = [0.0] * 4
+                continue
+            sums = [a + b for a, b in zip(sums, weighed, strict=True)]
+            if percent - start[0] >= points:
+                if not any(first < at and start[1] < last for first, last in self.extra_spans()):
+                    found.append(Stretch(percent - start[0], sums[0], sums[1], sums[2], at - start[1], sums[3]))
+                start = percent, at
+                sums = [0.0] * 4
+        return found
+
+    @property
+    def fit(self) -> Fit:
+        self._fit = self._fit or meter.fit(self.stretches(FIVE_HOUR))
+        return self._fit

@@ -25,7 +25,7 @@ def _field(name: str, value: Any) -> Any:
         if not isinstance(value, dict) or value.keys() != set(Prices._fields):
             raise ValueError(f"it needs exactly these prices: {', '.join(Prices._fields)}")
         return Prices._make(_positive(value[price]) for price in Prices._fields)
-    if name in ("checks_prefix", "keeps_thinking"):
+    if name in ("checks_prefix", "keeps_thinking", "takes_effort_per_message"):
         if not isinstance(value, bool):
             raise ValueError("it must be true or false")
         return value

@@ -4,6 +4,7 @@ claude-fable-5-2:
   prices: {input: 8, output: 40, write_5m: 10, write_1h: 16, read: 0.2}
   min_prefix: 512
   checks_prefix: true
+  takes_effort_per_message: true
 claude-mythos-5-2:
   prices: {input: 8, output: 40, write_5m: 10, write_1h: 16, read: 0.2}
   min_prefix: 512
@@ -12,20 +13,24 @@ claude-opus-5-6:
   prices: {input: 4, output: 20, write_5m: 5, write_1h: 8, read: 0.2}
   min_prefix: 512
   checks_prefix: true
+  takes_effort_per_message: true
 claude-sonnet-5-6:
   prices: {input: 2, output: 10, write_5m: 2.5, write_1h: 4, read: 0.1}
   min_prefix: 512
   checks_prefix: true
+  takes_effort_per_message: true
 claude-haiku-5-5:
   prices: {input: 0.1, output: 0.5, write_5m: 0.125, write_1h: 0.2, read: 0.01}
   long_above: 100000
   long_prices: {input: 0.5, output: 2.5, write_5m: 0.625, write_1h: 1, read: 0.05}
   min_prefix: 512
   checks_prefix: true
+  takes_effort_per_message: true
 claude-fable-5-1:
   prices: {input: 10, output: 50, write_5m: 12.5, write_1h: 20, read: 0.25}
   min_prefix: 512
   checks_prefix: true
+  takes_effort_per_message: true
 claude-mythos-5-1:
   prices: {input: 10, output: 50, write_5m: 12.5, write_1h: 20, read: 0.25}
   min_prefix: 512
@@ -34,12 +39,14 @@ claude-opus-5-5:
   prices: {input: 4, output: 20, write_5m: 5, write_1h: 8, read: 0.2}
   min_prefix: 512
   checks_prefix: true
+  takes_effort_per_message: true
 claude-sonnet-5-5:
   prices: {input: 2, output: 10, write_5m: 2.5, write_1h: 4, read: 0.1}
   earlier_until: 2026-10-12
   earlier_prices: {input: 2, output: 10, write_5m: 2.5, write_1h: 4, read: 0.2}
   min_prefix: 512
   checks_prefix: true
+  takes_effort_per_message: true
 claude-fable-5:
   prices: {input: 10, output: 50, write_5m: 12.5, write_1h: 20, read: 1}
   min_prefix: 512

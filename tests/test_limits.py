@@ -7,15 +7,17 @@ from cachelane.core.bill import Bill
 from cachelane.core.models import DEFAULT_MODEL
 from cachelane.core.turn import Turn
 from cachelane.core.usage import Usage
-from cachelane.store import ledger, meter
+from cachelane.store import ledger
+from cachelane.store.limits import own_meter
 from cachelane.store.models import load_models
+from cachelane.store.readings import Reading
 from tests.helpers import PLAN_LOGIN, cli, cli_json, write
 from tests.plugin_client import Client
 
 HOUR = 3600
 
 
-def eight_windows(seed, read_weight, unseen=0.0):
+def eight_windows(seed, read_weight, unseen=0.0, limits=(1,) * 8):
     """Three sessions at once on a meter that is rounded to a whole percent. Returns the true use of the last window."""
     chance, model, start = random.Random(seed), load_models()[DEFAULT_MODEL], time.time() - 39 * HOUR
 
@@ -29,12 +31,12 @@ def eight_windows(seed, read_weight, unseen=0.0):
                 grown = chance.randint(200, 6000) if sizes[who] else chance.randint(20_000, 150_000)
                 usage = Usage(0, sizes[who], 0, grown, chance.randint(50, 1500))
                 sizes[who] += grown
-                rise = (grown + read_weight * usage.cache_read + 5 * usage.output) / 90_000
+                rise = (grown + read_weight * usage.cache_read + 5 * usage.output) / 90_000 / limits[window]
                 used += rise + (chance.random() < 0.05) * chance.expovariate(1) * 20 * 0.2 * unseen / (1 - unseen)
                 turn = Turn(at, f"s{who}", "a" * (who == 2), subscription=True, agent_type="Explore" * (who == 2))
                 turn.set_prices(model, usage, Bill.of(model, usage))
                 ledger.add_turn(db, turn)
-                meter.add(db, turn.session, [("five_hour", round(used), opened + 5 * HOUR)], at, fresh=True)
+                own_meter(db).add(turn.session, [Reading("five_hour", round(used), opened + 5 * HOUR)], at)
         return used
 
     return write(fill)
@@ -104,6 +106,16 @@ def test_reply_headers_are_read(rig, mock):
 def test_a_rise_that_our_tokens_do_not_explain_is_shown_as_unseen():
     used, window = eight_windows(0, 0.02), cli_json("limits")["five_hour"]
     write(
-        lambda db: meter.add(db, "s0", [("five_hour", round(used) + 15, window["resets_at"])], time.time(), fresh=True)
+        lambda db: own_meter(db).add("s0", [Reading("five_hour", round(used) + 15, window["resets_at"])], time.time())
     )
     assert cli_json("limits")["five_hour"]["unseen_percent"] == pytest.approx(15, abs=3)
+
+
+@pytest.mark.parametrize("weight", [0.011, 0.07])
+@pytest.mark.parametrize("limits", [(1, 1, 1, 1, 2, 2, 2, 2), (1.5, 1.5, 1.5, 1, 1, 1, 1, 1), (1, 2, 2, 1, 1, 2, 1, 2)])
+def test_the_fit_survives_a_change_of_the_limit(weight, limits):
+    eight_windows(3, weight, limits=limits)
+    found = cli_json("limits")
+    assert found["weights"]["cache_read"] == pytest.approx(weight, abs=0.012)
+    assert found["weights"]["fitted"]
+    assert not found["five_hour"]["unseen_percent"]

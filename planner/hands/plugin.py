@@ -33,7 +33,8 @@ from cachelane.planner.state import MAIN, Thread
 
 _HELP = (
     "/cachelane shows what runs here, and your limits. For this session, `/cachelane keep` stops pruning and "
-    "summaries, `/cachelane off` stops everything, and `/cachelane on` undoes both."
+    "summaries, `/cachelane off` stops everything, and `/cachelane on` undoes both. `/cachelane pace` slows "
+    "down only as much as your plan's limit needs, and `/cachelane pace off` ends that."
 )
 _MODE_REPLIES = {
     "on": "CacheLane works as usual in this session.",

@@ -12,6 +12,7 @@ export const heard = {
   agentsWithRecall: new Set(),
   tasks: [],
   commands: 0, // that can change what a request is cached under
+  effortCommands: 0,
   requests: new Set(), // the threads that have one in flight
   requestsEnded: 0,
 }
@@ -86,6 +87,8 @@ export async function facts($) {
     idle_compaction: config.idleCompaction !== false && settings.idleCompaction !== false,
     settings: Object.fromEntries(SETTINGS.map(key => [key, settings[key]])),
     recall: (await attempt(() => recallTool($, breakdown?.mcpTools, transcript))) ?? false,
+    quiet_choices: [config.promptSuggestionEnabled, config.recap],
+    effort_commands: heard.effortCommands,
     cold: heard.cold,
     guarded: !heard.classicHooks,
     refused: [...refused],

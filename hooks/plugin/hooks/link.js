@@ -2,6 +2,7 @@
 import { attempt, facts, heard } from './client.js'
 import { COMMAND, EVENT } from './command.js'
 import { describeHistory } from './history.js'
+import { liftSteps, takeSteps } from './pace.js'
 import { cancelPrunes, orderPrune } from './pruning.js'
 import { hold, release } from './variables.js'
 
@@ -20,6 +21,7 @@ export async function seconds($) {
 export function stepAside($) {
   timer?.cancel()
   cancelPrunes()
+  liftSteps()
   standing.outputFrom = null
   return release($)
 }
@@ -76,6 +78,7 @@ async function obey($, answer) {
     $.ui.invalidate('tool.describe') // the client has described its tools already, to count them for us
   }
   if ('output_from' in answer) standing.outputFrom = answer.output_from
+  takeSteps(answer)
   if (answer.prune) orderPrune(answer.agent ?? '')
   if (answer.notice) $.ui.log(answer.notice)
   if (!('wake_at' in answer)) return

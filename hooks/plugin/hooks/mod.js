@@ -5,6 +5,7 @@ import { checkPrune, onCompact, onCompactFailure, onPreCompact } from './compact
 import { report, seconds, send, showHistory, standing, stepAside, tell } from './link.js'
 import { recollect, remember } from './memory.js'
 import { noteCommands, storeResult } from './output.js'
+import { RECAP, atPace, onAgentOffer, onRecapCommand, onRecapRequest, onSpawn, onSuggestion } from './pace.js'
 import { armIfOrdered, disarm, forgetCalls, noteCalls, notePastTheEcho, noteResults } from './pruning.js'
 import { DRAWN, expectNoMoreCopies, noteRow, onRender, onRewind } from './screen.js'
 
@@ -72,12 +73,13 @@ async function* onStep($, e, next) {
   notePastTheEcho(e.agentId ?? '')
   await attempt(() => checkPrune($, e.agentId))
   const began_at = await seconds($)
-  const selected = attempt(() => $.session.model())
+  const selected = await attempt(() => $.session.model())
+  const paced = atPace(e, selected)
   const sentFrom = attempt(() => setup($))
   heard.requests.add(e.agentId ?? '')
   let step
   try {
-    step = yield* next(e)
+    step = yield* next(paced)
   } finally {
     heard.requests.delete(e.agentId ?? '')
     heard.requestsEnded++
@@ -87,9 +89,10 @@ async function* onStep($, e, next) {
     ...(await attempt(() => aboutReply($, e.agentId))),
     began_at,
     setup: await sentFrom,
-    selected: await selected,
+    selected,
     model: e.model,
-    effort: String(e.effort ?? ''),
+    effort: String(paced.effort ?? ''),
+    chosen_effort: String(e.effort ?? ''),
     usage: step.usage,
     calls: step.toolUses.map(({ name }) => name),
   })
@@ -110,7 +113,7 @@ async function onCommand($, e) {
 
 export function register(on) {
   on('session.start', async ($, e, next) => {
-    const description = 'What CacheLane does here, and your limits; or on, keep or off for this session'
+    const description = 'What CacheLane does here, and your limits; on, keep or off for this session; or pace'
     await attempt(() => $.command.register({ name: 'cachelane', description, immediate: true }))
     await recollect($)
     await start($)
@@ -178,9 +181,15 @@ export function register(on) {
     const described = await next(e)
     return standing.defer.includes(e.tool) ? { ...described, isDeferred: true } : described
   })
+  on('agent.offer', onAgentOffer)
+  on('agent.spawn', onSpawn)
+  on('ui.*', { kind: 'suggestion' }, onSuggestion)
+  on('http.fetch', { init: { body: RECAP } }, onRecapRequest)
+  on('command.run', { command: 'recap' }, onRecapCommand)
   on('command.run', { command: 'cachelane' }, onCommand)
   on('command.run', { command: CHANGES_THE_CACHE }, ($, e, next) => {
     heard.commands++
+    if (e.command === 'effort') heard.effortCommands++
     return next(e)
   })
   on('session.end', async ($, e, next) => {
