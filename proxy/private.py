@@ -63,6 +63,7 @@ class _Totals:
             "unpriced_requests": self.unpriced,
             "uncounted_requests": self.uncounted,
             "api_equivalent": self.is_on_a_plan,
+            "api_equivalent_usd": round(self.paid, 6) if self.is_on_a_plan else 0.0,
             "refused_requests": self.refused,
         }
 

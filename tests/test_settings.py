@@ -29,7 +29,7 @@ def write(name, data):
 
 
 def test_version_and_help():
-    assert cli("--version") == f"cachelane {VERSION}\n" and "audit" in cli()
+    assert cli("--version") == f"cachelane {VERSION}\n" and "audit" in cli("--help")
 
 
 @pytest.mark.parametrize(
