@@ -4,7 +4,7 @@ import os
 import sys
 import tempfile
 
-from benchmarks import commands, proxy, recall, shrinkers, weeks
+from benchmarks import client, commands, proxy, recall, shrinkers, weeks
 from tests.helpers import HOME_VARIABLES
 
 RECORDED = os.environ.get("RECORDED_SESSIONS")  # a folder of transcripts
@@ -12,6 +12,7 @@ BENCHMARKS = {
     "first-byte": proxy.first_byte,
     "streams": proxy.streams,
     "memory": proxy.memory,
+    "client": client.added_time,
     "hooks": commands.hooks,
     "prune": commands.prune,
     "queries": commands.queries,
