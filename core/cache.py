@@ -13,10 +13,13 @@ from typing import NamedTuple
 from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR, Prompt, link
 from cachelane.core.usage import Usage
 
-LOOKBACK, MAX_MARKERS = 20, 4
+LOOKBACK = 20
+MAX_MARKERS = 4
 NOWHERE = -(1 << 30)  # an index before every block
 # Besides the marked entries, only these few are checked on every request. The rest matter only after a rewind.
-_OLDEST_KEPT, _NEWEST_KEPT, _MOST_PASSED = 1, 2, 200
+_OLDEST_KEPT = 1
+_NEWEST_KEPT = 2
+_MOST_PASSED = 200
 
 
 class Edits:
@@ -25,7 +28,8 @@ class Edits:
     def __init__(self, changes: Iterable[tuple[int, int, int]] = ()) -> None:
         """Each change is a block's index, the tokens that it loses, and a hash of what is done to it."""
         self.indexes: list[int] = []
-        self.removed, self.signatures = [0], [0]
+        self.removed = [0]
+        self.signatures = [0]
         for index, tokens, tag in sorted(changes):
             self.indexes.append(index)
             self.removed.append(self.removed[-1] + tokens)
@@ -44,7 +48,8 @@ class Layout:
     __slots__ = ("edits", "prompt", "total")
 
     def __init__(self, prompt: Prompt, edits: Edits = NO_EDITS) -> None:
-        self.prompt, self.edits = prompt, edits
+        self.prompt = prompt
+        self.edits = edits
         self.total = prompt.tokens(prompt.last) - edits.removed[-1]
 
     def key(self, index: int) -> int:
@@ -81,7 +86,8 @@ def _last_long(markers: dict[int, int]) -> int:
 
 
 def look_up(prompt: Prompt, live: list[Entry], markers: dict[int, int]) -> Lookup:
-    hit, last_long = NOWHERE, _last_long(markers)
+    hit = NOWHERE
+    last_long = _last_long(markers)
     for entry in reversed(live):
         index = entry.block
         if (entry.ttl == ONE_HOUR or index >= last_long) and (
@@ -96,14 +102,16 @@ def look_up(prompt: Prompt, live: list[Entry], markers: dict[int, int]) -> Looku
 class PromptCache:
     def __init__(self, entries: Iterable[Entry] = (), passed: Iterable[Entry] = (), read_at: float = 0) -> None:
         self.entries = sorted(entries)
-        self._passed, self._read_at = list(passed), read_at  # earlier turns' entries, all renewed by the last read
+        self._passed = list(passed)  # earlier turns' entries, all renewed by the last read
+        self._read_at = read_at
 
     def state(self) -> CacheState:
         return self.entries, self._passed[:], self._read_at
 
     def live(self, layout: Layout, now: float) -> list[Entry]:
         """The unexpired entries that hold a prefix of `layout`, shortest first."""
-        first, last = -len(layout.prompt.head), layout.prompt.last
+        first = -len(layout.prompt.head)
+        last = layout.prompt.last
 
         def holds(entry: Entry) -> bool:
             return entry.expires > now and first <= entry.block <= last and layout.key(entry.block) == entry.key
@@ -117,7 +125,8 @@ class PromptCache:
 
     def record(self, layout: Layout, live: list[Entry], markers: dict[int, int], lookup: Lookup, now: float) -> None:
         """Apply a request that started at `now`. Of the entries off its path, the newest few are kept."""
-        last_long, entries = _last_long(markers), []
+        last_long = _last_long(markers)
+        entries = []
         others = [entry for entry in self.entries if entry.expires > now and entry not in live]
         for entry in live:
             block, key, ttl, expires = entry
@@ -128,7 +137,8 @@ class PromptCache:
                 entries.append(entry)
         entries += [Entry(i, layout.key(i), ttl, now + ttl) for i, ttl in markers.items() if i > lookup.hit]
         entries.sort()
-        passed, self._read_at = self._passed, now
+        self._read_at = now
+        passed = self._passed
         while passed and passed[-1].block >= lookup.hit:
             passed.pop()
         spare = [entry for entry in entries if entry.block >= 0 and entry.block not in markers]

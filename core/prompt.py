@@ -13,13 +13,18 @@ from typing import Any
 
 from cachelane.core import EXPAND_TOOLS, OWN_TOOL_PREFIXES
 
-FIVE_MINUTES, ONE_HOUR = 300, 3600
+FIVE_MINUTES = 300
+ONE_HOUR = 3600
 # Sizes are estimates. Each conversation scales them by the usage that comes back.
-CHARS_PER_TOKEN, BLOCK_TOKENS, IMAGE_TOKENS, SIGNATURE_CHARS_PER_TOKEN = 3, 20, 1500, 5
+CHARS_PER_TOKEN = 3
+BLOCK_TOKENS = 20
+IMAGE_TOKENS = 1500
+SIGNATURE_CHARS_PER_TOKEN = 5
 MARKABLE = frozenset({"tool", "text", "image", "document", "tool_use", "tool_result"})
 WRITING_TOOLS = "Edit", "MultiEdit", "NotebookEdit", "Write"
 _PATH_FIELDS = "file_path", "notebook_path", "path"
 _MASK = (1 << 63) - 1
+_ROOT_BLOCKS = 64  # of a first message, which are enough to name its conversation
 
 
 @dataclass(slots=True)
@@ -91,13 +96,15 @@ def _call(role: str, raw: dict[str, Any]) -> Block:
     text = "\n".join([f"{key}:\n{value}" for key, value in arguments.items()])
     block = Block("tool_use", role, text, text_tokens(len(text)), ref=raw["id"], tool=raw["name"])
     block.path = next((_string(arguments[name]) for name in _PATH_FIELDS if name in arguments), "")
-    block.command, block.quoted = _string(arguments.get("command")), _string(arguments.get("old_string"))
+    block.command = _string(arguments.get("command"))
+    block.quoted = _string(arguments.get("old_string"))
     return block
 
 
 def read_block(role: str, raw: dict[str, Any]) -> Block:
     """Raises KeyError, TypeError or AttributeError on a shape that the API would refuse too."""
-    kind, hidden = "tool" if role == "tools" else raw["type"], ""
+    kind = "tool" if role == "tools" else raw["type"]
+    hidden = ""
     if kind == "text":
         block = Block(kind, role, raw["text"], text_tokens(len(raw["text"])))
     elif kind == "tool_use":
@@ -125,11 +132,16 @@ def read_block(role: str, raw: dict[str, Any]) -> Block:
 def append(section: list[Block], block: Block) -> None:
     if section:
         last = section[-1]
-        block.chain, block.upto = link(last.chain, block.digest), last.upto + block.tokens
-        block.position = last.position + (block.kind != last.kind or not block.ref)
-        block.turn = last.turn + (block.role == "assistant" != last.role)
+        block.chain = link(last.chain, block.digest)
+        block.upto = last.upto + block.tokens
+        continues_a_run = block.kind == last.kind and bool(block.ref)
+        block.position = last.position if continues_a_run else last.position + 1
+        begins_a_reply = block.role == "assistant" and last.role != "assistant"
+        block.turn = last.turn + 1 if begins_a_reply else last.turn
     else:
-        block.chain, block.upto, block.turn = block.digest, block.tokens, int(block.role == "assistant")
+        block.chain = block.digest
+        block.upto = block.tokens
+        block.turn = 1 if block.role == "assistant" else 0
     section.append(block)
 
 
@@ -137,7 +149,8 @@ class History:
     """The message blocks of a prompt, and its tool uses in the order of their calls."""
 
     def __init__(self, blocks: list[Block] | None = None, uses: list[Use] | None = None) -> None:
-        self.blocks, self.uses = blocks or [], uses or []
+        self.blocks = blocks or []
+        self.uses = uses or []
 
     def first(self, count: int) -> History:
         uses = self.uses[:]
@@ -151,9 +164,11 @@ class History:
         return History(self.blocks[:count], uses)
 
     def add_message(self, number: int, added: list[Block]) -> None:
-        blocks, results = self.blocks, {}
+        blocks = self.blocks
+        results = {}
         for slot, block in enumerate(added):
-            block.message, block.slot = number, slot
+            block.message = number
+            block.slot = slot
             if block.kind == "tool_result":
                 results[block.ref] = len(blocks)
             append(blocks, block)
@@ -176,9 +191,15 @@ class Prompt:
     """`markers` maps a block's index to the TTL that the client asked for there."""
 
     def __init__(self, model: str, settings: int, head: list[Block], history: History, markers: dict[int, int]) -> None:
-        self.model, self.settings, self.head, self.markers = model, settings, head, markers
-        self.history, self.blocks, self.uses = history, history.blocks, history.uses
-        self.last, self.turn = len(self.blocks) - 1, self.blocks[-1].turn
+        self.model = model
+        self.settings = settings
+        self.head = head
+        self.markers = markers
+        self.history = history
+        self.blocks = history.blocks
+        self.uses = history.uses
+        self.last = len(self.blocks) - 1
+        self.turn = self.blocks[-1].turn
         self.head_tokens = head[-1].upto if head else 0
         self.head_key = link(settings, head[-1].chain if head else 0)
         self._model_key = fingerprint(model)
@@ -239,8 +260,9 @@ class Prompt:
     @property
     def root(self) -> int:
         """Names a conversation by its model and first message. Stored decisions are found by it."""
-        first = next((index for index, block in enumerate(self.blocks[:64]) if block.message), None)
-        return fingerprint(self.model, str(self.blocks[min(63, self.last) if first is None else first - 1].chain))
+        opening = self.blocks[:_ROOT_BLOCKS]
+        end = next((index for index, block in enumerate(opening) if block.message), len(opening))
+        return fingerprint(self.model, str(self.blocks[end - 1].chain))
 
     @property
     def tip(self) -> tuple[int, int]:

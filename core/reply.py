@@ -14,7 +14,8 @@ class Reply:
         self, billed: Billed | None = None, calls: Iterable[tuple[str, str]] = (), whole: bool = False
     ) -> None:
         self.id = self.model = self.error = ""
-        self.billed, self.whole = billed, whole
+        self.billed = billed
+        self.whole = whole
         self.calls = dict(calls)  # tool-use id to tool name
         self.cleared_uses = self.cleared_tokens = 0
 

@@ -3,6 +3,8 @@
 from typing import Any, NamedTuple
 
 MOST_TOKENS = 10**10
+_TRIFLING_TOKENS = 1024  # a cache's smallest entry
+_TRIFLING_SHARE = 0.1
 # A refusal before any output is free, except in these categories.
 _BILLED_REFUSALS = "bio", "frontier_llm", "reasoning_extraction"
 
@@ -42,8 +44,15 @@ class Usage(NamedTuple):
         self, *, read: float = 0, written: float = 0, long: bool = False, input: int = 0, output: int = 0
     ) -> "Usage":
         """Other counts, at the same speed and place."""
-        short, hour = (0, int(written)) if long else (int(written), 0)
-        return Usage(input, int(read), short, hour, output, self.fast, self.us_only)
+        return Usage(
+            input=input,
+            cache_read=int(read),
+            cache_write_5m=0 if long else int(written),
+            cache_write_1h=int(written) if long else 0,
+            output=output,
+            fast=self.fast,
+            us_only=self.us_only,
+        )
 
 
 NO_USAGE = Usage()
@@ -59,29 +68,35 @@ class Billed(NamedTuple):
 
 
 def read_usage(raw: dict[str, Any]) -> Usage:
-    tiers, tools = as_object(raw.get("cache_creation")) or raw, raw.get("server_tool_use")
-    short, long = count(tiers.get("ephemeral_5m_input_tokens")), count(tiers.get("ephemeral_1h_input_tokens"))
+    tiers = as_object(raw.get("cache_creation")) or raw
+    tools = raw.get("server_tool_use")
+    short = count(tiers.get("ephemeral_5m_input_tokens"))
+    long = count(tiers.get("ephemeral_1h_input_tokens"))
+    written = count(raw.get("cache_creation_input_tokens"))
     return Usage(
-        count(raw.get("input_tokens")),
-        count(raw.get("cache_read_input_tokens")),
-        max(short, count(raw.get("cache_creation_input_tokens")) - long),  # server tools write outside the split
-        long,
-        count(raw.get("output_tokens")),
-        raw.get("speed") == "fast",
-        raw.get("inference_geo") == "us",
-        count(as_object(tools).get("web_search_requests")) if tools else 0,
+        input=count(raw.get("input_tokens")),
+        cache_read=count(raw.get("cache_read_input_tokens")),
+        cache_write_5m=max(short, written - long),  # server tools write outside the split
+        cache_write_1h=long,
+        output=count(raw.get("output_tokens")),
+        fast=raw.get("speed") == "fast",
+        us_only=raw.get("inference_geo") == "us",
+        searches=count(as_object(tools).get("web_search_requests")) if tools else 0,
     )
 
 
 def read_billed(raw: dict[str, Any], refusal: str | None = None, declined: tuple[str, ...] = ()) -> Billed:
     """`refusal` is the category if the reply is one, and `declined` those of the attempts that a fallback replaced."""
-    usage, steps = read_usage(raw), raw.get("iterations")
-    context, extras = usage.prompt, []
+    usage = read_usage(raw)
+    steps = raw.get("iterations")
+    context = usage.prompt
+    extras = []
     if steps and (steps := as_objects(steps)) and (len(steps) > 1 or steps[0].get("type") != "message"):
         served_by = next((step.get("model") for step in steps if step.get("type") == "fallback_message"), None)
         categories = iter(declined)
         for step in steps:
-            kind, model = step.get("type"), str(step.get("model") or "")
+            kind = step.get("type")
+            model = str(step.get("model") or "")
             part = read_usage(step)._replace(fast=usage.fast and kind == "compaction", us_only=usage.us_only)
             if kind not in ("message", "fallback_message"):  # a compaction or an advisor
                 extras.append((model, part))
@@ -105,4 +120,4 @@ def declined_in(blocks: list[dict[str, Any]]) -> tuple[str, ...]:
 def lost_tokens(usage: Usage, cached: int) -> int:
     """How much of what the last request had cached was written again, if that is more than a trifle."""
     lost = min(cached, usage.prompt) - usage.cache_read
-    return lost if lost >= max(1024, 0.1 * cached) and usage.written else 0
+    return lost if lost >= max(_TRIFLING_TOKENS, _TRIFLING_SHARE * cached) and usage.written else 0

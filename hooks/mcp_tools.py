@@ -26,7 +26,9 @@ INSTRUCTIONS = (
     "command that has side effects."
 )
 _READ_ONLY = {"annotations": {"readOnlyHint": True}}
-_RECENT_TRANSCRIPTS, _TAIL_BYTES, _FRESH_SECONDS = 8, 4 << 20, 3600
+_RECENT_TRANSCRIPTS = 8
+_TAIL_BYTES = 4 << 20
+_FRESH_SECONDS = 3600
 _NO_HISTORY = "This conversation's history cannot be found. Read the source again."
 _SESSION_ID = re.compile(r"[\w-]+")
 _BRACKETED_ID = re.compile(r"\[[\w-]+\]")

@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 
     from cachelane.store.link import Daemon
 
-INPUT_SECONDS, HOOK_SECONDS, RECORDER_SECONDS = 3, 12, 120
+INPUT_SECONDS = 3
+HOOK_SECONDS = 12
+RECORDER_SECONDS = 120
 LARGEST_INPUT = 64 << 20
 RECORD = "record"  # what a hook asks of the process that it leaves behind
 _INPUT = "the hook's input"
@@ -54,7 +56,8 @@ def _danger(daemon: Daemon, state: str, url: str) -> str:
 def _tell_daemon(event: str, payload: dict[str, Any], config: Config) -> dict[str, Any] | None:
     from cachelane.store import link
 
-    daemon, session = link.Daemon(config), str(payload.get("session_id") or "")
+    daemon = link.Daemon(config)
+    session = str(payload.get("session_id") or "")
     if event == "session-end":
         daemon.ask("session_end", {"session": session}, timeout=1)
         return None

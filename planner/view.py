@@ -133,7 +133,7 @@ class View:
         conversation = plan.conversation
         effect = plan.effect
         pruned = plan.layout.edits.removed[-1] - effect.shrunk_tokens if plan.clears or not effect.cleared else 0
-        text = effect.shrunk_tokens - conversation.references.unaided.removed[-1] - plan.prompt.own_tool_tokens
+        text = effect.shrunk_tokens - conversation.references.to_plain.removed[-1] - plan.prompt.own_tool_tokens
         per_text = conversation.per_text
         return int(pruned * (conversation.pruned_scale or per_text) + text * per_text) + self.deferred(plan.agent)
 

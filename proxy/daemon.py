@@ -49,15 +49,17 @@ class Presence(NamedTuple):
     windowed: bool  # an MCP server speaks for it
 
 
-class Daemon:
+class DaemonProcess:
     def __init__(self, service: Service, *, detached: bool) -> None:
-        self._service, self._detached = service, detached
+        self._service = service
+        self._detached = detached
         self._server = Server(self._handle)
         self._stopping = asyncio.Event()
         self._present: dict[str, Presence] = {}  # by session
         self._needed_at = time.monotonic()
         self._lock: int | None = None
-        self._token, self._port = "", 0
+        self._token = ""
+        self._port = 0
         self._unusable: set[tuple[str, int]] = set()
 
     def _claim(self) -> None:
@@ -75,12 +77,15 @@ class Daemon:
             if self._token and self._token != link.read_token():
                 files.write_atomic(paths.own(paths.TOKEN), self._token.encode())
             self._token = link.make_token()
-        self._token = self._service.routing.token = self._token or secrets.token_hex(16)
+        self._token = self._token or secrets.token_hex(16)
+        self._service.routing.token = self._token
 
     async def _listen(self) -> int:
         """If another program has the port, a daemon that hooks started takes a spare one, which the plugin is told."""
-        config, spare = self._service.config, paths.own(paths.SPARE_PORT)
-        host, wanted = config["proxy.host"], config["proxy.port"]
+        config = self._service.config
+        spare = paths.own(paths.SPARE_PORT)
+        host = config["proxy.host"]
+        wanted = config["proxy.port"]
         instead_of, _, last = (files.read_bytes(spare) or b"").partition(b" ")
         ports = [wanted]
         if self._detached and self._lock is not None:  # the last spare one first: open windows may still use it
@@ -125,7 +130,8 @@ class Daemon:
         self._stop()
 
     async def run(self, on_ready: Callable[[str], object]) -> None:
-        service, loop = self._service, asyncio.get_running_loop()
+        service = self._service
+        loop = asyncio.get_running_loop()
         self._claim()
         await service.start()
         self._port = await self._listen()
@@ -144,7 +150,8 @@ class Daemon:
         await service.close()
 
     async def _tick_until_stopped(self) -> None:
-        service, chores = self._service, None
+        service = self._service
+        chores = None
         stopping = asyncio.ensure_future(self._stopping.wait())
         while not (await asyncio.wait([stopping], timeout=1))[0]:
             service.refresh()
@@ -179,10 +186,10 @@ class Daemon:
             log.error("cannot listen on %s", self._service.config.base_url)
 
     def _heard_from(self, session: str, *, windowed: bool = False) -> None:
-        windowed |= session in self._present and self._present[session].windowed
-        self._present[session] = Presence(
-            time.monotonic() + (WINDOW_SECONDS if windowed else SESSION_SECONDS), windowed
-        )
+        if session in self._present and self._present[session].windowed:
+            windowed = True
+        seconds = WINDOW_SECONDS if windowed else SESSION_SECONDS
+        self._present[session] = Presence(time.monotonic() + seconds, windowed)
 
     async def _handle(self, exchange: Exchange) -> None:
         if not exchange.target.startswith(link.CONTROL.encode()):
@@ -192,9 +199,8 @@ class Daemon:
             await self._service.relay(exchange)
             return
         name = exchange.target.decode("latin-1").removeprefix(link.CONTROL)
-        if name != "hello" and not hmac.compare_digest(
-            exchange.named.get(b"x-cachelane-token", b""), self._token.encode()
-        ):
+        token = exchange.named.get(b"x-cachelane-token", b"")
+        if name != "hello" and not hmac.compare_digest(token, self._token.encode()):
             exchange.refuse(401, "control requests need the token")
             return
         handler = partial(self._hello, exchange.port) if name == "hello" else getattr(self, f"on_{name}", None)
@@ -247,8 +253,8 @@ class Daemon:
     ) -> None:
         self._meet(session, route)
         if cold or delegating:
-            held = await self._service.traffic.memory.session(session)
-            held.planner.handle(events.Hinted(self._service.clock.now(), cold, delegating))
+            opened = await self._service.traffic.memory.session(session)
+            opened.planner.handle(events.Hinted(self._service.clock.now(), cold=cold, delegating=delegating))
 
     async def on_event(self, session: str, event: dict[str, Any], route: Any = None) -> dict[str, Any]:
         self._meet(session, route)
@@ -290,7 +296,8 @@ class Daemon:
             lessons.forget()
 
     async def on_install(self) -> None:
-        self._service.storage.enabled, self._service.relay_only_until = True, 0
+        self._service.storage.enabled = True
+        self._service.relay_only_until = 0
 
     async def on_uninstall(self, *, purge: bool) -> bool:
         """Keeps relaying for the windows that are open, and says whether there are any."""
@@ -322,4 +329,5 @@ def run(overrides: dict[str, Any], *, detached: bool, on_ready: Callable[[str], 
     sys.setswitchinterval(0.00005)
     gc.freeze()
     gc.set_threshold(700, 10, 1000)  # a full collection walks every held block, and every stream waits for it
-    run_loop(Daemon(Service(config, overrides, Clock()), detached=detached).run(on_ready))
+    service = Service(config, overrides, Clock())
+    run_loop(DaemonProcess(service, detached=detached).run(on_ready))

@@ -22,7 +22,8 @@ DURABLE_SECONDS = 0.5
 
 class Storage:
     def __init__(self) -> None:
-        self._writer, self._thread = database.Writer(), ThreadPoolExecutor(1)
+        self._writer = database.Writer()
+        self._thread = ThreadPoolExecutor(1)
         self._pending: deque[Change] = deque(maxlen=MOST_PENDING)
         self._failed: list[Change] = []
         self.problem = ""  # why the last write failed

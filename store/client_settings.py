@@ -14,8 +14,12 @@ if TYPE_CHECKING:
     from typing import Any
 
 DEFAULT_TRANSCRIPT_DAYS = 30
-BASE_URL, ANTHROPIC = "ANTHROPIC_BASE_URL", "https://api.anthropic.com"
-USER, PROJECT, MANAGED = "user", "project", "managed"
+_SMALLEST_WINDOW = 100_000  # tokens
+BASE_URL = "ANTHROPIC_BASE_URL"
+ANTHROPIC = "https://api.anthropic.com"
+USER = "user"
+PROJECT = "project"
+MANAGED = "managed"
 _PROVIDERS = {
     "MANTLE": "Bedrock Mantle",
     "ANTHROPIC_AWS": "Claude Platform on AWS",
@@ -88,7 +92,8 @@ def provider(env: Mapping[str, str]) -> str:
 
 def has_key(env: Mapping[str, str], *, has_helper: bool) -> bool:
     """A guess for advice, until the plugin has reported the login. No request depends on it."""
-    key, token = env.get("ANTHROPIC_API_KEY", ""), env.get("ANTHROPIC_AUTH_TOKEN", "")
+    key = env.get("ANTHROPIC_API_KEY", "")
+    token = env.get("ANTHROPIC_AUTH_TOKEN", "")
     if provider(env) or token or has_helper:
         return bool(provider(env)) or not (token or key).startswith("sk-ant-oat")
     state = files.read_object(paths.claude_state())
@@ -138,9 +143,13 @@ def own_ttl(settings: Mapping[str, Any], *, sub_agents: bool = False) -> str:
     env = settings["env"]
     if is_on(env.get("FORCE_PROMPT_CACHING_5M")):
         return "5m"
-    chosen = env.get(f"CLAUDE_CODE_{'SUBAGENT_' * sub_agents}PROMPT_CACHE_TTL")
-    chosen = chosen or settings.get("subagentPromptCacheTtl" if sub_agents else "promptCacheTtl")
-    return str(chosen) if chosen in ("5m", "1h") else "1h" * is_on(env.get("ENABLE_PROMPT_CACHING_1H"))
+    if sub_agents:
+        chosen = env.get("CLAUDE_CODE_SUBAGENT_PROMPT_CACHE_TTL") or settings.get("subagentPromptCacheTtl")
+    else:
+        chosen = env.get("CLAUDE_CODE_PROMPT_CACHE_TTL") or settings.get("promptCacheTtl")
+    if chosen in ("5m", "1h"):
+        return str(chosen)
+    return "1h" if is_on(env.get("ENABLE_PROMPT_CACHING_1H")) else ""
 
 
 def own_window(settings: Mapping[str, Any], model: str = "") -> int:
@@ -149,8 +158,7 @@ def own_window(settings: Mapping[str, Any], model: str = "") -> int:
     per_model = per_model.get(model) if isinstance(per_model, dict) else None
     variable = settings["env"].get("CLAUDE_CODE_AUTO_COMPACT_WINDOW", "")
     if variable.isascii() and variable.isdigit():
-        return max(100_000, int(variable[:9]))
-    size = (per_model.get("autoCompactWindow") if isinstance(per_model, dict) else 0) or settings.get(
-        "autoCompactWindow"
-    )
-    return size if isinstance(size, int) and size >= 100_000 else 0
+        return max(_SMALLEST_WINDOW, int(variable[:9]))
+    size = per_model.get("autoCompactWindow") if isinstance(per_model, dict) else None
+    size = size or settings.get("autoCompactWindow")
+    return size if isinstance(size, int) and size >= _SMALLEST_WINDOW else 0

@@ -20,7 +20,10 @@ if TYPE_CHECKING:
     from cachelane.core.config import Config
 
 CONTROL = "/_cachelane/"
-OURS, ABSENT, FOREIGN, SILENT = "ours", "absent", "foreign", "silent"
+OURS = "ours"
+ABSENT = "absent"
+FOREIGN = "foreign"
+SILENT = "silent"
 START_SECONDS = 8
 # Windows takes two seconds to refuse a connection, even on loopback, where a listener accepts at once.
 _CONNECT_SECONDS = 0.25 if sys.platform == "win32" else float("inf")
@@ -81,7 +84,10 @@ def presence(session: str, config: Config) -> dict[str, Any]:
 
 class Daemon:
     def __init__(self, config: Config, *, installing: bool = False) -> None:
-        self.config, self._installing, self.token, self.port = config, installing, "", 0
+        self.config = config
+        self._installing = installing
+        self.token = ""
+        self.port = 0
         self.hello: dict[str, Any] = {}
 
     def _port_in_use(self) -> int | None:
@@ -94,7 +100,9 @@ class Daemon:
         body = json.dumps(payload).encode()
         head = f"POST {CONTROL}{name} HTTP/1.1\r\nhost: localhost\r\nx-cachelane-token: {token}\r\n"
         link.sendall(f"{head}content-length: {len(body)}\r\n\r\n".encode() + body)
-        received, end, deadline = bytearray(), None, time.monotonic() + (link.gettimeout() or 0)
+        received = bytearray()
+        end = None
+        deadline = time.monotonic() + (link.gettimeout() or 0)
         while end is None or len(received) < end:
             chunk = link.recv(1 << 20)
             received += chunk
@@ -102,9 +110,11 @@ class Daemon:
                 raise ValueError("not an answer")
             if end is None and (start := received.find(b"\r\n\r\n") + 4) > 3:
                 end = start + int(received[:start].partition(b"content-length:")[2].partition(b"\r")[0])
-        if not received.startswith(b"HTTP/1.1 200"):
-            raise Refused(json.loads(received[start:])["error"]["message"]) if token else ValueError("refused")
-        return json.loads(received[start:])
+        if received.startswith(b"HTTP/1.1 200"):
+            return json.loads(received[start:])
+        if token:
+            raise Refused(json.loads(received[start:])["error"]["message"])
+        raise ValueError("refused")
 
     def ask_at(self, port: int, name: str = "", payload: object = None, timeout: float = 2) -> tuple[str, Any]:
         host = self.config["proxy.host"]
@@ -122,7 +132,9 @@ class Daemon:
                 # After a purge the file is gone, and windows that are still open go on with the token they know.
                 token = read_token() or self.token
                 if token and isinstance(hello, dict) and hello.get("proof") == proof(token, challenge, port):
-                    self.hello, self.token, self.port = hello, token, port
+                    self.hello = hello
+                    self.token = token
+                    self.port = port
                     return OURS, self._exchange(link, name, payload, token) if name else hello
             except (OSError, ValueError):
                 pass
@@ -144,7 +156,8 @@ class Daemon:
         except Refused:
             if not may_start or not self._is_outdated:
                 raise
-            state, answer = OURS, None
+            state = OURS
+            answer = None
         if may_start and state == OURS and self._is_outdated:
             self.ask("stop")
             state = ABSENT
@@ -196,7 +209,8 @@ class Daemon:
         import subprocess
 
         # The daemon serves every window, so it must not keep one window's key or folder.
-        keep, private = "CLAUDE_CONFIG_DIR", ("ANTHROPIC_", "CLAUDE", "AWS_")
+        keep = "CLAUDE_CONFIG_DIR"
+        private = "ANTHROPIC_", "CLAUDE", "AWS_"
         env = {name: value for name, value in os.environ.items() if name == keep or not name.startswith(private)}
         flags = 0
         if sys.platform == "win32":

@@ -49,11 +49,9 @@ class Rules(NamedTuple):
         return (use.call, use.result) if use.tool in self.inputs else (use.result,)
 
     def counted(self, interpretation: Interpretation, prompt: Prompt, uses: list[Use]) -> list[Use]:
-        return (
-            uses
-            if interpretation.counts_every_use
-            else [use for use in uses if self.clears(interpretation, prompt, use)]
-        )
+        if interpretation.counts_every_use:
+            return uses
+        return [use for use in uses if self.clears(interpretation, prompt, use)]
 
     def cleared(self, interpretation: Interpretation, prompt: Prompt, keep: int) -> int:
         counted = self.counted(interpretation, prompt, prompt.uses)
@@ -70,7 +68,7 @@ def interpretation_for(lessons: Lessons, now: float) -> Interpretation:
 
 
 def learn(rules: Rules, prompt: Prompt, *, keep: int, reported: int, lessons: Lessons, now: float) -> None:
-    """After a miscount, moves on to a interpretation that explains it. If none does, editing stands down."""
+    """After a miscount, moves on to an interpretation that explains it. If none does, editing stands down."""
     reason = f"the API cleared {reported} tool uses, which was not what was planned"
     fitting = [
         interpretation for interpretation in INTERPRETATIONS if rules.cleared(interpretation, prompt, keep) == reported

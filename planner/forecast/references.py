@@ -53,14 +53,14 @@ class References:
         self.copies: dict[str, list[Block]] = {}  # path to the blocks that hold its text, oldest first
         self.reminders: dict[str, str] = {}  # each reminder inside a result, to the newest use that holds it
         self.relied_on: tuple[int, set[str]] = 0, set()  # reads that the client said still hold, and in which turn
-        self.unaided = NO_EDITS  # turns this prompt into the one that plain Claude Code would have sent
+        self.to_plain = NO_EDITS  # turns this prompt into the one that plain Claude Code would have sent
         self.hook_tokens: Counter[int] = Counter()  # what the post-tool hook removed, by turn
         self.edited: set[str] = set()
         self.last_plan_turn = 0
         self._rereads = 0  # of pruned text, less those of text that was still in view
         self._by_file_name: dict[str, str] = {}
         self._calls: dict[str, Block] = {}
-        self._unaided: list[tuple[int, int, int]] = []
+        self._plain_changes: list[tuple[int, int, int]] = []
 
     def unread_tokens(self, prompt: Prompt) -> int:
         read = self.tip[0] >= 0 and prompt.extends(*self.tip)
@@ -70,15 +70,15 @@ class References:
         """This index brought up to date, or a new one if the history was rewound or edited."""
         if not prompt.extends(*self.tip):
             return References().follow(prompt, pruned)
-        known = len(self._unaided)
+        known = len(self._plain_changes)
         for index in range(self.tip[0] + 1, len(prompt.blocks)):
             block = prompt.blocks[index]
             if block.kind == "tool_result":
                 self._read_result(index, block, pruned)
             elif block.role == "assistant" and (block.text or block.ref):
                 self._read_reply(index, block)
-        if len(self._unaided) > known:
-            self.unaided = Edits(self._unaided)
+        if len(self._plain_changes) > known:
+            self.to_plain = Edits(self._plain_changes)
         self.tip = prompt.tip
         return self
 
@@ -124,7 +124,7 @@ class References:
                 self.edited.add(block.path)
                 self._hold(block, block, said)
             elif block.tool.startswith(OWN_TOOL_PREFIXES):
-                self._unaided.append((index, block.tokens, 0))
+                self._plain_changes.append((index, block.tokens, 0))
 
     def _hold(self, call: Block, block: Block, held: list[bytes]) -> None:
         self.holders.update(dict.fromkeys(held, block.ref))
@@ -143,14 +143,14 @@ class References:
         if same := [copy.ref in pruned for copy in earlier if copy.text == block.text]:
             self._rereads += 1 if all(same) else -1
             if all(same):  # a refetch by other means, which plain Claude Code would not have needed
-                self._unaided.append((index, block.tokens, 0))
+                self._plain_changes.append((index, block.tokens, 0))
         self._hold(call, block, words(block.text))
         if "<system-reminder>" in block.text:
             self.reminders.update(dict.fromkeys(REMINDER.findall(block.text), block.ref))
         if call.tool.startswith(OWN_TOOL_PREFIXES):
-            self._unaided.append((index, block.tokens, 0))
+            self._plain_changes.append((index, block.tokens, 0))
         elif call.command and (tokens := removed_by_hook(block.text) // CHARS_PER_TOKEN):
-            self._unaided.append((index, -tokens, 0))
+            self._plain_changes.append((index, -tokens, 0))
             self.hook_tokens[block.turn] += tokens
 
     def _rely_on_earlier_reads(self, call: Block) -> None:

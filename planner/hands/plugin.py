@@ -219,9 +219,8 @@ class PluginHand:
 
     def _look_at_pause(self, agent: str, thread: Thread, event: events.Woke) -> list[Order]:
         view = self._view
-        if (
-            thread.is_proxied and agent in event.busy
-        ):  # the proxy knows of that request, and its reply brings the next wake-up
+        if thread.is_proxied and agent in event.busy:
+            # The proxy knows of that request, and its reply brings the next wake-up.
             thread.left_alone_until = event.at + thread.ttl
             return []
         if agent in event.busy or self._is_stale(agent, thread, event):

@@ -68,7 +68,8 @@ class ProxyHand:
         conversation = event.conversation
         prompt = event.prompt
         draft = self._draft(event)
-        self._client.subscription |= event.traits.subscription
+        if event.traits.subscription:
+            self._client.subscription = True
         self._presume_warm(event)
         if not prompt.markers and (shared := self._unmarked.cached_head(prompt)):
             conversation.cache.entries = shared + [entry for entry in conversation.cache.entries if entry.block >= 0]

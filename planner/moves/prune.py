@@ -190,9 +190,9 @@ def stub(prompt: Prompt, use: Use) -> Decision:
     result = prompt.blocks[use.result]
     lines = result.text.count("\n") + 1
     attachments = sum(part != "text" for part in result.parts)
-    summary = f"{use.tool} {call.path or 'output'}, {lines} lines" + (
-        f", {attachments} attachments" if attachments else ""
-    )
+    summary = f"{use.tool} {call.path or 'output'}, {lines} lines"
+    if attachments:
+        summary += f", {attachments} attachments"
     note = (
         f'[Pruned to save tokens: {summary}. The source is intact. cachelane_expand(block_id="{use.id}") returns it.]'
     )

@@ -37,11 +37,11 @@ def _refetch(outlook: Outlook, size: float) -> Bill:
     return outlook.terms.request(size, size, tuning.REREAD_OUTPUT) + outlook.nuisance(1)
 
 
-def _stale_uses(prompt: Prompt, protection: Protection, held: set[int], break_even: float) -> dict[Use, float]:
+def _stale_uses(prompt: Prompt, protection: Protection, kept_turns: set[int], break_even: float) -> dict[Use, float]:
     """Each use that may go and is worth it, with its risk. `break_even` is the tokens that one refetch is worth."""
     stale = {}
     for use in prompt.uses:
-        if prompt.blocks[use.call].turn in held or use.id.startswith(LISTING_ID):
+        if prompt.blocks[use.call].turn in kept_turns or use.id.startswith(LISTING_ID):
             continue
         if protection.passing_reason(use) or protection.lasting_reason(use, singly=False):
             continue
@@ -77,7 +77,8 @@ def _place_of_listing(kept: list[HistoryRow]) -> int | None:
         block = row.block
         if block.kind == "tool_use":
             waiting.add(block.ref)
-        waiting.discard(block.ref if block.kind == "tool_result" else "")
+        elif block.kind == "tool_result":
+            waiting.discard(block.ref)
         if block.role == "user" and block.kind == "text" and kept[index + 1].block.role == "assistant" and not waiting:
             place = index + 1
     return place
@@ -91,14 +92,14 @@ def select(
     blocks = prompt.blocks
     protection = Protection(prompt, References().follow(prompt, ()), config)
     # The client may have attached a reminder to any result of the same reply, so they all stay with it.
-    held = {blocks[index].turn for index in keeping.rows_with_rules(rows)}
-    held |= {row.block.turn for row in rows if row.is_opaque}
+    kept_turns = {blocks[index].turn for index in keeping.rows_with_rules(rows)}
+    kept_turns |= {row.block.turn for row in rows if row.is_opaque}
     size = outlook.opening + tuning.TYPICAL_KEPT
     carried = outlook.terms.request(size, 0) + outlook.carrying(size, min(outlook.remaining, tuning.KEPT_FOR))
     per_token = tariff.worth(carried, at) / size * scale
     if per_token <= 0:
         return None
-    stale = _stale_uses(prompt, protection, held, tariff.worth(_refetch(outlook, size), at) / per_token)
+    stale = _stale_uses(prompt, protection, kept_turns, tariff.worth(_refetch(outlook, size), at) / per_token)
     earlier = [use for use in prompt.uses if use.id.startswith(LISTING_ID)]
     gone = {index for use in stale for index in (use.call, use.result)}
     # A model with a budget for thinking wants the reply that it is continuing to begin with it.
