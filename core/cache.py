@@ -154,5 +154,5 @@ class PromptCache:
     def send(self, layout: Layout, markers: dict[int, int], now: float) -> Lookup:
         live = self.live(layout, now)
         lookup = look_up(layout.prompt, live, markers)
-        self.record(layout, live, markers, lookup, now)
+        self.record(layout, live=live, markers=markers, lookup=lookup, now=now)
         return lookup

@@ -28,4 +28,4 @@ def prompt_of(rows: Iterable[HistoryRow]) -> Prompt:
     history = History()
     for number, (_, message) in enumerate(groupby(rows, key=lambda row: row.block.role)):
         history.add_message(number, [row.block for row in message])
-    return Prompt("", 0, [], history, {})
+    return Prompt("", settings=0, head=[], history=history, markers={})

@@ -185,8 +185,8 @@ class Books:
         seconds = observed.at - thread.baseline.context.at
         size = observed.billed.context
         kept = min(size, thread.baseline.real)
-        short = terms.request(size, kept if seconds <= FIVE_MINUTES else 0)
-        long = terms._replace(ttl=ONE_HOUR).request(size, kept if seconds < ONE_HOUR else 0)
+        short = terms.request(size, read=kept if seconds <= FIVE_MINUTES else 0)
+        long = terms._replace(ttl=ONE_HOUR).request(size, read=kept if seconds < ONE_HOUR else 0)
         gain = thread.long_tier_gain + in_input_tokens(short - long)
         is_worth_mentioning = gain > tuning.LONG_TIER_ADVICE
         thread.long_tier_gain = None if is_worth_mentioning else gain

@@ -33,8 +33,10 @@ class Survey(NamedTuple):
         references = References().follow(prompt, frozen.pruned)
         shrinker = Shrinker()
         if for_shrinking and (before := prompt.before_newest_turn) is not None:
-            earlier = Prompt(prompt.model, prompt.settings, prompt.head, prompt.history.first(before + 1), {})
-            shrinker.shrink(earlier, frozen, before + 1, Protection(earlier, references, config), enabled=[])
+            history = prompt.history.first(before + 1)
+            earlier = Prompt(prompt.model, prompt.settings, head=prompt.head, history=history, markers={})
+            protection = Protection(earlier, references, config)
+            shrinker.shrink(earlier, frozen, fresh=before + 1, protection=protection, enabled=[])
         return Survey(references, shrinker)
 
 

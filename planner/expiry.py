@@ -25,7 +25,7 @@ class Verdict(NamedTuple):
 
 
 def _expiry(view: View, agent: str, thread: Thread, at: float) -> Expiry:
-    outlook = view.outlook(agent, thread, view.terms(thread), thread.size, at)
+    outlook = view.outlook(agent, thread, view.terms(thread), size=thread.size, at=at)
     expiry = Expiry(outlook, thread.waiting, idle=at - thread.at, left=thread.warm_until - at)
     effect = thread.pruning.estimate(thread.size)
     if agent != MAIN or not view.may_prune(thread, at) or thread.size - effect.left < tuning.SMALLEST_PRUNE:
@@ -35,11 +35,11 @@ def _expiry(view: View, agent: str, thread: Thread, at: float) -> Expiry:
     budget = view.budget(at)
     afterwards = prune_history.afterwards(outlook, effect, mid_turn=thread.waiting != USER)
     still_cached = thread.pruning.still_cached(is_proxied=thread.is_proxied)
-    warm = Option(None, terms.request(effect.left, still_cached), afterwards)
-    cold = Option(None, terms.request(effect.left, 0), afterwards)
-    if budget.worth(warm) < budget.worth(Option(None, expiry.warm_return)):
+    warm = Option(None, now=terms.request(effect.left, read=still_cached), later=afterwards)
+    cold = Option(None, now=terms.request(effect.left, read=0), later=afterwards)
+    if budget.worth(warm) < budget.worth(Option(None, now=expiry.warm_return)):
         expiry = expiry._replace(pruned_warm_return=warm.now + afterwards)
-    if budget.worth(cold) < budget.worth(Option(None, terms.request(thread.size, 0))):
+    if budget.worth(cold) < budget.worth(Option(None, now=terms.request(thread.size, read=0))):
         expiry = expiry._replace(prunable=thread.size - effect.left, after_pruning=afterwards)
     return expiry
 
@@ -51,7 +51,7 @@ def plugin_ping_ttl(view: View, thread: Thread) -> int:
 
 def plugin_ping(view: View, thread: Thread) -> Bill:
     output = 1 if view.state.client.has_short_pings else tuning.FORK_OUTPUT
-    return view.terms(thread).request(thread.size, thread.size, output)
+    return view.terms(thread).request(thread.size, read=thread.size, output=output)
 
 
 def _through_the_proxy(view: View, expiry: Expiry, thread: Thread, plan: Plan) -> Expiry:
@@ -68,7 +68,7 @@ def _through_the_proxy(view: View, expiry: Expiry, thread: Thread, plan: Plan) -
     )
     lasting = [entry for entry in plan.live if entry.ttl == ONE_HOUR and entry.expires > thread.warm_until]
     room = view.room(conversation.model, wide=plan.traits.wide)
-    batch = prune.best_batch(PendingRequest(draft, plan, expiry.outlook, view.tariff, room), lasting)
+    batch = prune.best_batch(PendingRequest(draft, plan, expiry.outlook, view.tariff, room=room), lasting)
     return expiry._replace(
         ping=plan.bill,
         period=plan.ttl - tuning.PING_LEAD[plan.ttl],
@@ -84,7 +84,7 @@ def _decide(
     options = list(compact.at_pause(expiry)) if compact_now else []
     main = view.state.threads.get(MAIN)
     if agent != MAIN and main and main.pause is not Pause.CLOSED:
-        at_risk += view.terms(main).request(main.cached, main.cached, times=tuning.PINGS_RESERVED)
+        at_risk += view.terms(main).request(main.cached, read=main.cached, times=tuning.PINGS_RESERVED)
     if expiry.period and view.config["keepalive.policy"] == "static":
         # It was asked for, so it counts as free, and only the cap can refuse it.
         options.append(Option(PING, now=expiry.ping, later=NOTHING - expiry.ping, at_risk=at_risk))
@@ -102,7 +102,7 @@ def _miss(view: View, thread: Thread, at: float, *, can_probe: bool) -> Bill:
     made on trust where it cannot be tested for less."""
     lessons = view.lessons(thread)
     is_in_doubt = KEEPALIVE in lessons.rests or (can_probe and KEEPALIVE not in lessons.proven)
-    return view.terms(thread).request(thread.cached, 0) if is_in_doubt and at > thread.at + thread.ttl else NOTHING
+    return view.terms(thread).request(thread.cached, read=0) if is_in_doubt and at > thread.at + thread.ttl else NOTHING
 
 
 def at_wake(view: View, agent: str, thread: Thread, at: float, *, compact_now: bool) -> Verdict:
@@ -115,7 +115,7 @@ def at_wake(view: View, agent: str, thread: Thread, at: float, *, compact_now: b
     elif view.may_ping(thread, at) and relayed and relayed.plan and (plan := ping.whole(relayed.plan, at)):
         expiry = _through_the_proxy(view, expiry, thread, plan)
     miss = _miss(view, thread, at, can_probe=False)
-    return _decide(view, agent, thread, expiry, at, at_risk=miss, compact_now=compact_now)
+    return _decide(view, agent, thread, expiry, at=at, at_risk=miss, compact_now=compact_now)
 
 
 def at_tick(view: View, thread: Thread, last: Plan, at: float) -> Ping | Verdict:
@@ -128,13 +128,13 @@ def at_tick(view: View, thread: Thread, last: Plan, at: float) -> Ping | Verdict
     is_static = view.config["keepalive.policy"] == "static"
     probe = ping.probe(plan) if not is_static and view.lessons(thread).allows(PROBE, at) else None
     miss = _miss(view, thread, at, can_probe=probe is not None)
-    verdict = _decide(view, last.agent, thread, expiry, at, at_risk=miss)
+    verdict = _decide(view, last.agent, thread, expiry, at=at, at_risk=miss)
     if verdict.what == PING:
         return Ping(plan, deadline)
     if miss.charges and probe:
         head = probe.layout.tokens(-1) if probe.prompt.head else 0
-        at_risk = view.terms(thread).request(probe.predicted.prompt - head, 0) + probe.bill
-        if _decide(view, last.agent, thread, expiry, at, at_risk=at_risk).what == PING:
+        at_risk = view.terms(thread).request(probe.predicted.prompt - head, read=0) + probe.bill
+        if _decide(view, last.agent, thread, expiry, at=at, at_risk=at_risk).what == PING:
             return Ping(probe, deadline, probe=True)
     return verdict
 

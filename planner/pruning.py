@@ -49,9 +49,10 @@ class Pruning:
         """Of a prune now, without asking for the rows."""
         if not self.seen_size or size < self.seen_size:
             left = self.opening + tuning.TYPICAL_KEPT + tuning.UNPRUNABLE_SHARE * (size - self.opening)
-            return Effect(int(min(size, left)), tuning.TYPICAL_REFETCHES)
+            return Effect(int(min(size, left)), refetches=tuning.TYPICAL_REFETCHES)
         left = self.seen_left + tuning.UNPRUNABLE_SHARE * (size - self.seen_size)
-        return Effect(int(left), self.seen_refetches or tuning.TYPICAL_REFETCHES, self.seen_returning)
+        refetches = self.seen_refetches or tuning.TYPICAL_REFETCHES
+        return Effect(int(left), refetches=refetches, returning=self.seen_returning)
 
     def note_look(self, size: int, effect: Effect, requests: int) -> None:
         self.seen_size = size
@@ -61,7 +62,7 @@ class Pruning:
         self.seen_at_request = requests
 
     def begin(self, size: int, effect: Effect, kept_tokens: int, calls: int, requests: int) -> None:
-        self.pending = Pending(size, kept_tokens, calls, effect.returning)
+        self.pending = Pending(size=size, kept_tokens=kept_tokens, calls=calls, returning=effect.returning)
         self.last_request = requests
 
     def settle(self, size: int) -> int:

@@ -112,7 +112,7 @@ def frozen_from(rows: list[tuple[str, str, str, Any]]) -> Frozen:
         decisions = []
         for kind, use, source, recipe in rows:
             stages, references = msgspec.convert(json.loads(recipe), _RECIPES[kind])
-            decisions.append(Decision(kind, use, source, stages, references))
+            decisions.append(Decision(kind, use, source=source, stages=stages, references=references))
         return Frozen.of(decisions)
     except (msgspec.MsgspecError, KeyError, TypeError, ValueError) as error:
         raise Damaged("a decision is not what CacheLane wrote") from error

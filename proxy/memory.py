@@ -207,7 +207,7 @@ class Memory:
                 new = after.rows()
                 added = [decision for key, decision in new.items() if old.get(key) != decision]
                 recall.change_frozen(db, lineage.key, gone=old.keys() - new.keys(), new=map(_row_of, added))
-            recall.save_state(db, lineage.key, lineage.root, state, now)
+            recall.save_state(db, lineage.key, root=lineage.root, state=state, now=now)
 
         return write
 

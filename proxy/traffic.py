@@ -128,7 +128,8 @@ class Traffic:
         lineage = await self.memory.lineage(lane, prompt)
         conversation = lineage.conversation
         config = self.knowledge.config
-        event = events.Requested(call.at, lane.agent, conversation, prompt, traits, decide=not self.storage.problem)
+        can_store = not self.storage.problem
+        event = events.Requested(call.at, lane.agent, conversation, prompt=prompt, traits=traits, decide=can_store)
         if not traits.side and conversation.references.unread_tokens(prompt) > INLINE_TOKENS:
             shrinks = not conversation.model.checks_prefix and bool(config.shrinkers)
             event.survey = await asyncio.to_thread(

@@ -187,7 +187,7 @@ class Upstream:
             await self.close()  # the pool's own clock stops while the machine sleeps
         try:
             transport = self._transport(route)
-            request = _request(route.upstream, method, target, headers, body)
+            request = _request(route.upstream, method, target, headers=headers, body=body)
         except (ValueError, httpx.InvalidURL) as error:
             raise UpstreamError("the upstream or the outbound proxy is not a valid URL") from error
         self._open_calls += 1
@@ -215,7 +215,7 @@ async def probe(route: Route) -> int | str:
     """The status that the upstream answers a keyless request with, or why it does not."""
     upstream = Upstream()
     try:
-        async with asyncio.timeout(15), upstream.open(route, b"HEAD", b"/api/hello", [], b"") as response:
+        async with asyncio.timeout(15), upstream.open(route, b"HEAD", b"/api/hello", headers=[], body=b"") as response:
             return response.status
     except (UpstreamError, TimeoutError) as error:
         return str(error) or "timed out"

@@ -138,4 +138,5 @@ def outgoing(request: Request, headers: Headers, plan: Plan, *, ping: bool = Fal
         headers = _with_beta(headers, CONTEXT_EDITING_BETA)
     if ONE_HOUR in plan.markers.values() and ONE_HOUR not in plan.prompt.markers.values():
         headers = _with_beta(headers, LONG_TTL_BETA)
-    return Outgoing(headers, rewrite(request, plan.markers, plan.effect.results, fields, plan.last))
+    body = rewrite(request, markers=plan.markers, results=plan.effect.results, fields=fields, last=plan.last)
+    return Outgoing(headers, body)

@@ -76,12 +76,13 @@ class Scope:
     @property
     def totals(self) -> str:
         """A query's source of every kind of count, by session and model."""
-        return self._sums("totals", "day", DAY, "session, model", TOTALS)
+        return self._sums("totals", unit="day", seconds=DAY, labels="session, model", sums=TOTALS)
 
     @property
     def slots(self) -> str:
         """A query's source of the bill, by quarter hour, session, model, kind of agent and cause of a miss."""
-        return self._sums("slots", "slot", SLOT, "session, model, agent_type, cause", SLOT_SUMS)
+        labels = "session, model, agent_type, cause"
+        return self._sums("slots", unit="slot", seconds=SLOT, labels=labels, sums=SLOT_SUMS)
 
 
 def workspace_of(db: Connection, folder: str) -> str | None:

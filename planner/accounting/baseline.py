@@ -64,7 +64,7 @@ class Baseline:
             return self._idle_compaction(terms, observed.at)
         is_warm = self.context.readable(terms, observed.at) and is_hit(usage, self.real)
         read = usage.cache_read + self.lead if is_warm else 0
-        return terms._replace(ttl=FIVE_MINUTES).request(usage.prompt + self.lead, read, usage.output)
+        return terms._replace(ttl=FIVE_MINUTES).request(usage.prompt + self.lead, read=read, output=usage.output)
 
     def start_afresh(self) -> None:
         """From the next request on, nothing that was saved before counts as still being saved."""
@@ -87,7 +87,7 @@ class Baseline:
             self.context.expires = max(self.context.expires, observed.at + FIVE_MINUTES)
         would_hit = did_hit and (is_warm or not observed.previous.was_pinged)
         read = size - usage.input - usage.written if would_hit else 0
-        return _resized(terms._replace(ttl=FIVE_MINUTES), usage, size, read)
+        return _resized(terms._replace(ttl=FIVE_MINUTES), usage, size=size, read=read)
 
     def widen(self) -> None:
         """The real thread has outgrown the window that was presumed, so plain Claude Code had not compacted either."""
@@ -97,7 +97,7 @@ class Baseline:
 
     def expected(self, terms: Terms, size: int, at: float) -> Bill:
         """Roughly what plain Claude Code pays for the request that is about to go out at this size."""
-        return terms.request(size + self.lead, self.context.readable(terms, at))
+        return terms.request(size + self.lead, read=self.context.readable(terms, at))
 
     def _starts_afresh(self, observed: Observed) -> bool:
         """Whether plain Claude Code's context was cut back just as the real one was."""
@@ -152,7 +152,7 @@ class Baseline:
             return bill + Bill.of(terms.model, usage.like(input=size, output=usage.output))
         if size == real and read == usage.cache_read and not is_steered:
             return bill + Bill.of(terms.model, usage)
-        return bill + _resized(terms, usage, size + usage.prompt - real, read)
+        return bill + _resized(terms, usage, size=size + usage.prompt - real, read=read)
 
     def _move_on(self, observed: Observed) -> None:
         self.real = observed.billed.context

@@ -42,7 +42,7 @@ def enter(observed: Observed, models: ModelTable, baseline: Baseline | None = No
     usage = observed.billed.usage
     miss = causes.NO_MISS
     if observed.role is Role.TURN:
-        miss = causes.name(observed.previous, observed.sent, usage, observed.at, observed.clue)
+        miss = causes.name(observed.previous, observed.sent, usage, at=observed.at, clue=observed.clue)
     paid = Bill.of(model, usage)
     plain = _plain_bill(observed, miss.cause, baseline, compacts_at) if baseline else paid
     turn = Turn(

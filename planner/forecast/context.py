@@ -31,11 +31,11 @@ class Terms(NamedTuple):
 
     def summary(self, size: float, read: float) -> Bill:
         """A compaction's own request, which always carries 5-minute markers."""
-        return self._replace(ttl=FIVE_MINUTES).request(size, read, tuning.SUMMARY_OUTPUT)
+        return self._replace(ttl=FIVE_MINUTES).request(size, read=read, output=tuning.SUMMARY_OUTPUT)
 
     def rereads(self, size: float) -> Bill:
         """The round trips after a compaction. What they bring back is billed with the context."""
-        return self.request(size, size, tuning.REREAD_OUTPUT, tuning.REREADS)
+        return self.request(size, read=size, output=tuning.REREAD_OUTPUT, times=tuning.REREADS)
 
 
 @dataclass(slots=True)
@@ -67,7 +67,7 @@ class Context:
 
     def compact(self, terms: Terms, at: float, pending: int = 0) -> Bill:
         """`pending` tokens have come since the last request, and go into the summary."""
-        bill = terms.summary(self.size + pending, self.readable(terms, at)) + terms.rereads(self.after_compaction)
+        bill = terms.summary(self.size + pending, read=self.readable(terms, at)) + terms.rereads(self.after_compaction)
         self.size = self.after_compaction
         self.cached = min(self.opening, tuning.HEAD)
         self.expires = max(self.expires, at + FIVE_MINUTES)

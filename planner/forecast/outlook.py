@@ -59,11 +59,11 @@ class Outlook:
                 reads += share * (seconds // ttl)
             elif seconds > ttl:
                 rewrites += share
-        return terms.request(size, size, times=reads - rewrites) + terms.request(size, 0, times=rewrites)
+        return terms.request(size, read=size, times=reads - rewrites) + terms.request(size, read=0, times=rewrites)
 
     def carrying(self, size: float, requests: float) -> Bill:
         """A context of this size through so many requests, with the pauses between them."""
-        return (self.terms.request(size, size) + self.pauses(size, self.terms.ttl)) * requests
+        return (self.terms.request(size, read=size) + self.pauses(size, self.terms.ttl)) * requests
 
     def short_tier(self, size: float) -> Bill:
         """What these tokens will cost for being cached five minutes and not an hour."""
@@ -72,4 +72,4 @@ class Outlook:
     def nuisance(self, refetches: float) -> Bill:
         """A price on the user's time and the model's attention, for round trips after lost text."""
         reads = refetches * tuning.REREAD_AVERSION * self.habits.refetch_pressure()
-        return self.terms.request(self.size, self.size, times=reads / max(1, self.size))
+        return self.terms.request(self.size, read=self.size, times=reads / max(1, self.size))

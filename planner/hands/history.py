@@ -38,7 +38,7 @@ class Histories:
     def _outlook(self, agent: str, thread: Thread, model: str, size: int, at: float) -> Outlook:
         terms = self._view.terms(thread, thread.ttl or self._client.ttl)
         terms = terms._replace(model=self._books.knowledge.models[model or thread.model])
-        return self._view.outlook(agent, thread, terms, size, at)
+        return self._view.outlook(agent, thread, terms, size=size, at=at)
 
     def _is_cold(self, agent: str, thread: Thread, facts: Facts, at: float) -> bool:
         if agent != MAIN:
@@ -50,7 +50,7 @@ class Histories:
 
     def _pays(self, thread: Thread, outlook: Outlook, effect: Effect, at: float, *, cold: bool, mid_turn: bool) -> bool:
         terms = outlook.terms
-        leave = Option(False, terms.request(outlook.size, 0 if cold else outlook.size))
+        leave = Option(False, now=terms.request(outlook.size, read=0 if cold else outlook.size))
         still_cached = 0 if cold else thread.pruning.still_cached(is_proxied=thread.is_proxied)
         plain = thread.baseline.expected(terms, outlook.size, at) if thread.requests else leave.now
         options = prune_history.options(outlook, effect, still_cached, mid_turn=mid_turn)
@@ -61,7 +61,7 @@ class Histories:
         size = thread.size if mid_turn or facts.size is None else facts.size
         if not self._view.may_prune(thread, at) or thread.compacted or size < tuning.SMALLEST_PRUNE:
             return False
-        outlook = self._outlook(agent, thread, "" if mid_turn else facts.model, size, at)
+        outlook = self._outlook(agent, thread, model="" if mid_turn else facts.model, size=size, at=at)
         if size >= outlook.compacts_at:  # the client is about to ask by itself, and may need a summary
             return False
         cold = cold or (not mid_turn and self._is_cold(agent, thread, facts, at))
@@ -117,7 +117,7 @@ class Histories:
         if not event.offers_recall or not 0 < len(event.rows) < MOST_ROWS:
             return None
         scale = CHARS_PER_TOKEN / outlook.terms.model.chars_per_token
-        return prune_history.select(event.rows, outlook, self._view.tariff, self._view.config, scale, event.at)
+        return prune_history.select(event.rows, outlook, self._view.tariff, self._view.config, scale=scale, at=event.at)
 
     def _prune(self, thread: Thread, event: Consulted) -> list[Order]:
         view = self._view
@@ -125,13 +125,13 @@ class Histories:
         if not view.may_prune(thread, event.at) or not size:
             return []
         model = event.facts.model if event.agent == MAIN else ""
-        outlook = self._outlook(event.agent, thread, model, size, event.at)
+        outlook = self._outlook(event.agent, thread, model=model, size=size, at=event.at)
         selection = self._select(thread, event, outlook)
-        effect = Effect(size, 0)
+        effect = Effect(size, refetches=0)
         if selection:
             outlook.size += selection.unsent_tokens
             left = min(outlook.size, thread.pruning.opening + selection.kept_tokens)
-            effect = Effect(left, selection.refetches, selection.returning)
+            effect = Effect(left, refetches=selection.refetches, returning=selection.returning)
         prompts = self._prompts(thread, event)
         thread.pruning.note_look(outlook.size, effect, thread.requests)
         thread.pruning.prompts_fit = 0 < len(event.rows) < MOST_ROWS and keeping.all_fit(prompts)
@@ -139,7 +139,7 @@ class Histories:
             return []
         if not selection or not self._is_worth_it(thread, event, outlook, effect):
             return []
-        return self._replace(thread, event, selection, outlook.size, effect)
+        return self._replace(thread, event, selection, size=outlook.size, effect=effect)
 
     def _is_worth_it(self, thread: Thread, event: Consulted, outlook: Outlook, effect: Effect) -> bool:
         if event.cause is not Cause.PRUNE:  # the other way is a summary
@@ -151,7 +151,9 @@ class Histories:
     def _replace(
         self, thread: Thread, event: Consulted, selection: Selection, size: int, effect: Effect
     ) -> list[Order]:
-        thread.pruning.begin(size, effect, selection.kept_tokens, selection.calls, thread.requests)
+        thread.pruning.begin(
+            size, effect, kept_tokens=selection.kept_tokens, calls=selection.calls, requests=thread.requests
+        )
         thread.follow(Cue.LET_GO)  # nothing will read the old history again
         order = ReplaceHistory(
             handles=[row.handle for row in selection.kept],

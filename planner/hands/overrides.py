@@ -82,8 +82,8 @@ class Overrides:
             size = main.baseline.context.after_compaction
         if size < config["keepalive.large_prefix_threshold_tokens"]:
             return self._set_ttl(0)
-        outlook = view.outlook(MAIN, main, view.terms(main), size, at)
-        lead = main.baseline.expected(outlook.terms, main.size, at) - outlook.terms.request(size, 0)
+        outlook = view.outlook(MAIN, main, view.terms(main), size=size, at=at)
+        lead = main.baseline.expected(outlook.terms, main.size, at) - outlook.terms.request(size, read=0)
         return self._set_ttl(choose(view.budget(at, lead), Option(0), promote.by_setting(outlook)).what)
 
     def window_after_reply(self, at: float, *, mid_turn: bool) -> list[Order]:
@@ -91,7 +91,7 @@ class Overrides:
         main = self._books.thread(MAIN)
         if self._client.chosen_window or not view.needs_a_summary(main) or not self._may_narrow_window(main, at):
             return []
-        outlook = view.outlook(MAIN, main, view.terms(main), main.size, at)
+        outlook = view.outlook(MAIN, main, view.terms(main), size=main.size, at=at)
         window = choose(view.budget(at), Option(0), compact.by_window(outlook, mid_turn=mid_turn)).what
         self._client.chosen_window = window
         return [Configure(WINDOW, window)] if window else []

@@ -88,7 +88,8 @@ class ProxyPings:
         plan = event.ping.plan
         thread = self._books.thread(plan.agent)
         if is_current:
-            plan.conversation.cache.record(plan.layout, plan.live, plan.markers, plan.lookup, plan.at)
+            cache = plan.conversation.cache
+            cache.record(plan.layout, live=plan.live, markers=plan.markers, lookup=plan.lookup, now=plan.at)
         learned = self._books.lessons_for(plan.prompt, plan.traits)
         if event.ping.probe and usage.written:  # which proves nothing, since only the client's documents promise it
             learned.stand_down(lessons.PROBE, "the start of a conversation had expired", event.at)

@@ -130,7 +130,7 @@ class PluginHand:
         config = self._view.config
         if not config.may_change_context or not config["tools.defer"]:
             return {}
-        outlook = self._view.outlook(MAIN, main, self._view.terms(main), tuning.HEAD, event.at)
+        outlook = self._view.outlook(MAIN, main, self._view.terms(main), size=tuning.HEAD, at=event.at)
         budget = self._view.budget(event.at)
         chosen = {}
         for tool in sorted(defer.RARE_TOOLS.keys() & event.tools.keys()):

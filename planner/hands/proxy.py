@@ -133,7 +133,7 @@ class ProxyHand:
         reuse = NO_REUSE
         if not draft.prompt.markers:
             reuse = self._unmarked.reuse(draft.prompt, draft.at, last_request_at=draft.conversation.last_at)
-        outlook = view.outlook(draft.agent, thread, terms._replace(ttl=plan.ttl or terms.ttl), size, draft.at)
+        outlook = view.outlook(draft.agent, thread, terms._replace(ttl=plan.ttl or terms.ttl), size=size, at=draft.at)
         outlook.requests = max(outlook.requests, draft.prompt.turn)
         room = view.room(terms.model, wide=draft.traits.wide)
         chosen = Option(plan, now=plan.bill)
@@ -188,7 +188,7 @@ class ProxyHand:
                 conversation.shrinker.restart()
         relayed.failures = 0
         books.note_proxied(event.usage)
-        conversation.cache.record(plan.layout, plan.live, plan.markers, plan.lookup, plan.at)
+        conversation.cache.record(plan.layout, live=plan.live, markers=plan.markers, lookup=plan.lookup, now=plan.at)
         thread.agent_type = plan.traits.agent_type or thread.agent_type
         was_renewed = thread.pings > 0 and plan.at > thread.at + thread.ttl and plan.is_warm
         self._begun[id(plan)] = _Begun(previous=thread.previous, before=relayed.plan, was_renewed=was_renewed)

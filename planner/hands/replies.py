@@ -155,7 +155,7 @@ class Replies:
             learned.stand_down(lessons.COMPACTION, "a hook stopped a summary", event.at)
 
     def _notice(self, thread: Thread, at: float, *, is_at_a_pause: bool) -> Notice:
-        outlook = self._view.outlook(MAIN, thread, self._view.terms(thread), thread.size, at)
+        outlook = self._view.outlook(MAIN, thread, self._view.terms(thread), size=thread.size, at=at)
         text = f"CacheLane had this conversation ({thread.size:,} tokens) summarised"
         if is_at_a_pause:
             text += " before its cache expired"

@@ -20,7 +20,7 @@ from cachelane.planner.moves.situation import COMPACT, Expiry
 def _restart(outlook: Outlook, read: int) -> Bill:
     terms = outlook.terms
     size = outlook.after_compaction
-    return terms.request(size, read) + terms.rereads(size)
+    return terms.request(size, read=read) + terms.rereads(size)
 
 
 def _afterwards(outlook: Outlook) -> Bill:
@@ -31,7 +31,7 @@ def _afterwards(outlook: Outlook) -> Bill:
 def at_pause(expiry: Expiry) -> Iterator[Option[str]]:
     outlook = expiry.outlook
     if outlook.size >= tuning.SMALLEST_COMPACTION:
-        on_return = _restart(outlook, 0) + outlook.nuisance(tuning.REREADS) + _afterwards(outlook)
+        on_return = _restart(outlook, read=0) + outlook.nuisance(tuning.REREADS) + _afterwards(outlook)
         summary = outlook.terms.summary(outlook.size, read=outlook.size)
         yield Option(COMPACT, now=summary, later=on_return * (1 - expiry.away(math.inf)))
 
@@ -41,9 +41,9 @@ def expected_saving(outlook: Outlook, *, cold: bool) -> Bill:
     terms = outlook.terms
     size = outlook.size
     return (
-        terms.request(size, 0 if cold else size)
-        - terms.summary(size, size)
-        - _restart(outlook, 0)
+        terms.request(size, read=0 if cold else size)
+        - terms.summary(size, read=size)
+        - _restart(outlook, read=0)
         - _afterwards(outlook)
     )
 
@@ -54,6 +54,6 @@ def by_window(outlook: Outlook, *, mid_turn: bool) -> Iterator[Option[int]]:
     size = outlook.size
     window = (size + COMPACTION_BUFFER - 1) // 1000 * 1000
     if size >= tuning.SMALLEST_COMPACTION and size < outlook.compacts_at:
-        now = terms.summary(size, size) + _restart(outlook, tuning.HEAD) - terms.request(size, size)
+        now = terms.summary(size, read=size) + _restart(outlook, read=tuning.HEAD) - terms.request(size, read=size)
         rereads = tuning.REREADS * (tuning.MID_TURN_FACTOR if mid_turn else 1)
         yield Option(window, now=now, later=outlook.nuisance(rereads) + _afterwards(outlook))

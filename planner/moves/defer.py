@@ -19,6 +19,6 @@ def options(outlook: Outlook, tool: str, tokens: int) -> Iterator[Option[bool]]:
     terms = outlook.terms
     chance = outlook.habits.chance_of_a_rare_call()
     context = tuning.CONTEXT_AT_SEARCH
-    carried = terms.request(tokens, 0) + outlook.carrying(tokens, outlook.remaining)
-    search = terms.request(context + tokens, context, tuning.REREAD_OUTPUT)
+    carried = terms.request(tokens, read=0) + outlook.carrying(tokens, outlook.remaining)
+    search = terms.request(context + tokens, read=context, output=tuning.REREAD_OUTPUT)
     yield Option(True, later=(search + carried) * chance - carried)

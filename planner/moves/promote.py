@@ -42,5 +42,5 @@ def by_setting(outlook: Outlook) -> Iterator[Option[int]]:
     size = outlook.size
     added = tuning.GROWTH * outlook.until_compaction
     long = short._replace(ttl=ONE_HOUR)
-    later = long.request(added, 0) - short.request(added, 0) - outlook.short_tier(size + added / 2)
-    yield Option(ONE_HOUR, now=long.request(size, 0) - short.request(size, 0), later=later)
+    later = long.request(added, read=0) - short.request(added, read=0) - outlook.short_tier(size + added / 2)
+    yield Option(ONE_HOUR, now=long.request(size, read=0) - short.request(size, read=0), later=later)

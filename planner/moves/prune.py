@@ -202,7 +202,7 @@ def stub(prompt: Prompt, use: Use) -> Decision:
         cuts.append((at, reminder.start(), f"{note}\n" if not cuts else "\n"))
         at = reminder.end()
     cuts.append((at, len(result.text), "" if cuts else note))
-    return Decision(STUB, use.id, sha(result.text), [cuts])
+    return Decision(STUB, use.id, source=sha(result.text), stages=[cuts])
 
 
 def with_batch(effect: Effect, prompt: Prompt, batch: Batch) -> Frozen:
@@ -215,7 +215,7 @@ def with_batch(effect: Effect, prompt: Prompt, batch: Batch) -> Frozen:
 
 def _refetch(request: PendingRequest) -> Bill:
     outlook = request.outlook
-    return outlook.terms.request(outlook.size, outlook.size, output=tuning.REREAD_OUTPUT) + outlook.nuisance(1)
+    return outlook.terms.request(outlook.size, read=outlook.size, output=tuning.REREAD_OUTPUT) + outlook.nuisance(1)
 
 
 def best_batch(request: PendingRequest, live: list[Entry]) -> Batch | None:

@@ -34,7 +34,7 @@ class Selection:
 
 
 def _refetch(outlook: Outlook, size: float) -> Bill:
-    return outlook.terms.request(size, size, tuning.REREAD_OUTPUT) + outlook.nuisance(1)
+    return outlook.terms.request(size, read=size, output=tuning.REREAD_OUTPUT) + outlook.nuisance(1)
 
 
 def _stale_uses(prompt: Prompt, protection: Protection, kept_turns: set[int], break_even: float) -> dict[Use, float]:
@@ -95,7 +95,7 @@ def select(
     kept_turns = {blocks[index].turn for index in keeping.rows_with_rules(rows)}
     kept_turns |= {row.block.turn for row in rows if row.is_opaque}
     size = outlook.opening + tuning.TYPICAL_KEPT
-    carried = outlook.terms.request(size, 0) + outlook.carrying(size, min(outlook.remaining, tuning.KEPT_FOR))
+    carried = outlook.terms.request(size, read=0) + outlook.carrying(size, min(outlook.remaining, tuning.KEPT_FOR))
     per_token = tariff.worth(carried, at) / size * scale
     if per_token <= 0:
         return None
@@ -138,7 +138,7 @@ def afterwards(outlook: Outlook, effect: Effect, *, mid_turn: bool = False) -> B
     freed = outlook.size - effect.left - effect.returning
     requests = outlook.requests_within(freed * tuning.PRUNE_HORIZON)
     spared = outlook.carrying(outlook.size, requests) - outlook.carrying(outlook.size - freed, requests)
-    refetching = _refetch(outlook, effect.left) * effect.refetches + outlook.terms.request(effect.returning, 0)
+    refetching = _refetch(outlook, effect.left) * effect.refetches + outlook.terms.request(effect.returning, read=0)
     interruption = outlook.nuisance(tuning.MID_TURN_REFETCHES if mid_turn else 0)
     return refetching + interruption - spared
 
@@ -146,6 +146,7 @@ def afterwards(outlook: Outlook, effect: Effect, *, mid_turn: bool = False) -> B
 def options(outlook: Outlook, effect: Effect, still_cached: int, *, mid_turn: bool) -> Iterator[Option[bool]]:
     """`still_cached` is the start of the prompt that is read even after a prune."""
     if outlook.size - effect.left >= tuning.SMALLEST_PRUNE:
-        at_risk = outlook.terms.request(effect.left, effect.left, tuning.REREAD_OUTPUT, effect.refetches)
+        terms = outlook.terms
+        at_risk = terms.request(effect.left, read=effect.left, output=tuning.REREAD_OUTPUT, times=effect.refetches)
         later = afterwards(outlook, effect, mid_turn=mid_turn)
-        yield Option(True, outlook.terms.request(effect.left, still_cached), later, at_risk)
+        yield Option(True, now=terms.request(effect.left, read=still_cached), later=later, at_risk=at_risk)

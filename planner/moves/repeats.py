@@ -179,4 +179,6 @@ class Shrinker:
         if "repeats" in enabled and "[cachelane:" not in text:
             references = self._repeats.find(lines, frozen.pruned)
         self._repeats.add(lines, digest, references, is_result=True)
-        return Decision(SHRINK, use.id, digest, stages, references) if enabled and (stages or references) else None
+        if enabled and (stages or references):
+            return Decision(SHRINK, use.id, source=digest, stages=stages, references=references)
+        return None

@@ -22,10 +22,11 @@ def options(request: PendingRequest) -> Iterator[Option[Plan]]:
     if prompt.extends(*conversation.sent):
         fresh = max(fresh, conversation.sent[0] + 1)
     newest = prompt.blocks[-1].upto - (prompt.blocks[fresh - 1].upto if fresh else 0)
-    has_room = (plan.layout.edits.removed[-1] + newest) * conversation.per_text <= request.room
+    if (plan.layout.edits.removed[-1] + newest) * conversation.per_text > request.room:
+        enabled = []  # the results are still indexed
     before = plan.effect.frozen
-    frozen = conversation.shrinker.shrink(prompt, before, fresh, draft.protection, enabled if has_room else [])
+    frozen = conversation.shrinker.shrink(prompt, before, fresh=fresh, protection=draft.protection, enabled=enabled)
     if frozen is not before:
         shrunk = draft.changed(plan, f"shrank {len(frozen.shrunk) - len(before.shrunk)} new results", frozen)
         shrunk.shrunk_tokens = plan.layout.total - shrunk.layout.total
-        yield Option(shrunk, shrunk.bill)
+        yield Option(shrunk, now=shrunk.bill)

@@ -56,7 +56,7 @@ class Expiry(NamedTuple):
 
     @property
     def warm_return(self) -> Bill:
-        return self.pruned_warm_return or self.outlook.terms.request(self.outlook.size, self.outlook.size)
+        return self.pruned_warm_return or self.outlook.terms.request(self.outlook.size, read=self.outlook.size)
 
     def lapsing(self) -> Option[str]:
         terms = self.outlook.terms
