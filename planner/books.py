@@ -21,6 +21,7 @@ from cachelane.planner.view import View
 
 _SLOW_TOOLS = frozenset({"Agent", "Task", "TaskOutput", "Workflow", "AskUserQuestion", "ExitPlanMode"})
 _MOST_THREADS = 500
+_MOST_PROXIED_REPLIES = 256
 
 
 class Books:
@@ -30,7 +31,7 @@ class Books:
         self.state = state
         self.client = state.client
         self.view = View(knowledge, state, {})
-        self._proxied: deque[tuple[int, int, int]] = deque(maxlen=256)
+        self._proxied: deque[tuple[int, int, int]] = deque(maxlen=_MOST_PROXIED_REPLIES)
 
     def thread(self, agent: str) -> Thread:
         threads = self.state.threads

@@ -13,7 +13,6 @@ from cachelane.planner import tuning
 from cachelane.planner.forecast.references import names_in
 
 SHORT_ID = 6  # characters; models miscopy long ids
-_LONGEST_SUBJECT = 80
 _HEADING = (
     "These tool calls were made in this conversation, and are set aside with their results to save tokens. Their "
     "effects stand. For one of them, pass its id as block_id; for anything else, pass `search`. Read a file again "
@@ -24,7 +23,7 @@ _NAMES = "\n\nNames that you have used:\n"
 
 
 def _line(call: Block) -> str:
-    subject = call.path or " ".join(call.command.split())[:_LONGEST_SUBJECT]
+    subject = call.path or " ".join(call.command.split())[: tuning.LISTED_COMMAND]
     return " ".join(f"{call.ref[-SHORT_ID:]} {call.tool} {subject}".split())
 
 

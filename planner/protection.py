@@ -54,7 +54,7 @@ class Protection:
         result = self._prompt.blocks[use.result]
         if use.tool in PROTECTED_TOOLS or "tool_reference" in result.parts:
             return "protected tool"
-        if _USER_SPOKE in result.text[:500]:
+        if _USER_SPOKE in result.text[: tuning.ANSWER_OPENING]:
             return "the user's answer"
         if call.path.endswith(".md") and self._guides(use, call):
             return "instructions or a plan"
@@ -75,7 +75,7 @@ class Protection:
     def _risk(self, use: Use, chance: float, tokens: float) -> float:
         call = self._prompt.blocks[use.call]
         idle = self._prompt.turn - max(call.turn, self._references.touched.get(call.path, 0))
-        return chance * math.sqrt(tokens / 1000) * math.exp(-idle / tuning.FADING_TURNS)
+        return chance * math.sqrt(tokens / tuning.RISK_TOKENS) * math.exp(-idle / tuning.FADING_TURNS)
 
     def risk(self, use: Use) -> float:
         """The expected number of refetches if this result is pruned."""

@@ -6,15 +6,13 @@ the same result in any later release.
 
 from __future__ import annotations
 
+import json
 import re
+from collections.abc import Callable, Iterable
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
+from cachelane.planner import tuning
 
 Cut = tuple[int, int, str]  # replace text[start:end] with a note
-LEAST_SAVING = 120  # characters; below this a note costs more attention than it saves
-LONGEST_TEXT = 1 << 20
 
 _COLOUR = r"\x1b\[(?:[\d;:]*m|[012]?K|\?25[hl])"
 _ERASE = r"\r\x1b\[[02]?K|\x1b\[2K\r"
@@ -61,7 +59,7 @@ def identical_lines(text: str) -> list[Cut]:
             repeats = index - first - 1
             if repeats:
                 note = f"[cachelane: the line above, {repeats} more times]"
-                if repeats * width > 2 * len(note):
+                if repeats * width > tuning.IDENTICAL_OVER_NOTE * len(note):
                     cuts.append((at + width, at + (repeats + 1) * width - 1, note))
             first = index
             at += (repeats + 1) * width
@@ -72,8 +70,6 @@ def json_whitespace(text: str) -> list[Cut]:
     """Indentation, when the whole output is one JSON value."""
     if not text.lstrip().startswith(("{", "[")):
         return []
-    import json
-
     try:
         json.loads(text)
     except (ValueError, RecursionError):
@@ -97,9 +93,13 @@ def _may_show_a_file(command: str) -> bool:
     return bool(re.search(_SHOWS_FILES, sources) or re.search(_SHOWS_FILE_ENDS, sources))
 
 
+def is_worth_a_look(text: str) -> bool:
+    return tuning.LEAST_SAVING < len(text) <= tuning.LONGEST_SHRUNK
+
+
 def shrink(text: str, command: str, enabled: Iterable[str], *, way_back: str = "") -> list[list[Cut]]:
     """Stages of cuts for a command's output, ending with a note. Empty unless the whole is worth it."""
-    if not LEAST_SAVING < len(text) <= LONGEST_TEXT or "[cachelane:" in text:  # it could pass for one of our notes
+    if not is_worth_a_look(text) or "[cachelane:" in text:  # it could pass for one of our notes
         return []
     stages = []
     removed = []
@@ -113,7 +113,7 @@ def shrink(text: str, command: str, enabled: Iterable[str], *, way_back: str = "
     if not stages or _may_show_a_file(command):
         return []
     note = f"\n[cachelane: {len(text) - len(current)} characters of {', '.join(removed)} removed{way_back}]"
-    if len(text) - len(current) - len(note) < LEAST_SAVING:
+    if len(text) - len(current) - len(note) < tuning.LEAST_SAVING:
         return []
     return [*stages, [(len(current), len(current), note)]]
 

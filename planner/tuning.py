@@ -105,6 +105,8 @@ LONGEST_REMARK = 400
 # Characters of the listing that name the pruned calls, and the names that the model used in them.
 LISTED_CALLS = 3000
 LISTED_NAMES = 6000
+# Characters of a command that stand for it there.
+LISTED_COMMAND = 80
 # Until the rows are seen: tokens before the first reply, tokens of calls that stay, the share of the rest that is
 # words, and the refetches that follow.
 TYPICAL_OPENING = 25_000
@@ -118,11 +120,19 @@ WRITE_RISK = 0.3
 
 # Tokens. A smaller batch is not worth a change to the prefix.
 SMALLEST_BATCH = 2000
+# Tokens of the note that takes a result's place.
+STUB_TOKENS = 70
+# Characters at the start of a result in which the client says that the user answered.
+ANSWER_OPENING = 500
+# Characters. A longer result of Read is a file's text, and not the client's note that the file is unchanged.
+LONGEST_UNCHANGED_NOTE = 1000
 # Tokens kept free below the model's context, so that the unpruned history can still be sent and compacted.
 CONTEXT_MARGIN = 8000
 # The chance that a fresh result of 1,000 tokens is needed again: code that was read gets edited, logs seldom do.
 READ_RISK = 0.13
 OTHER_RISK = 0.02
+# The tokens that those chances are given for. They grow with the square root of a result's size.
+RISK_TOKENS = 1000
 # Turns over which that chance fades while the file is left alone.
 FADING_TURNS = 35
 # Times the usual idle turns that a result must wait once it has been expanded.
@@ -142,10 +152,16 @@ BOLD_FIRST_EDIT = 0.5
 
 # Shrinking
 
+# Characters. Below this, a note costs more attention than it saves.
+LEAST_SAVING = 120
+# Characters. A longer output is left alone, since searching it would hold up the request.
+LONGEST_SHRUNK = 1 << 20
 # Lines. A shorter run is not looked for in earlier results.
 SHORTEST_REPEAT = 6
 # Times the length of its note that a repeated run must have, to be replaced by it.
 REPEAT_OVER_NOTE = 1.5
+# The same for a run of identical lines.
+IDENTICAL_OVER_NOTE = 2
 
 # Judging sizes
 

@@ -16,6 +16,7 @@ USER = "the user"
 TOOL = "a tool"
 DELEGATE = "a sub-agent or an answer"
 NOBODY = "nothing"
+# Seconds. The stored counts are laid out by these spans, so they cannot be tuned alone.
 _EDGES = 240, 540, 840, 1200, 1800, 2700, 3600, 5400, 7200, 10800, 14400, HORIZON
 _SPANS = list(pairwise(_EDGES))
 _PRIOR_WAITS = {USER: tuning.WAIT_FOR_USER, TOOL: tuning.WAIT_FOR_TOOL, DELEGATE: tuning.WAIT_FOR_DELEGATE}

@@ -136,7 +136,7 @@ class References:
         call = self._calls.pop(block.ref, None)
         if not call:
             return
-        if call.tool == "Read" and len(block.text) < 1000 and _UNCHANGED.search(block.text):
+        if call.tool == "Read" and len(block.text) < tuning.LONGEST_UNCHANGED_NOTE and _UNCHANGED.search(block.text):
             self._rely_on_earlier_reads(call)
             return
         earlier = self.copies.get(call.path, ()) if call.tool == "Read" else ()

@@ -104,7 +104,7 @@ class PluginHand:
         return WakeAt(soonest if soonest < math.inf else None)
 
     def _offer_output(self) -> OfferOutput:
-        return OfferOutput(shrinkers.LEAST_SAVING if self._view.config.shrinkers else None)
+        return OfferOutput(tuning.LEAST_SAVING if self._view.config.shrinkers else None)
 
     # The session and its turns
 

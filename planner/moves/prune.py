@@ -26,8 +26,6 @@ from cachelane.planner.protection import PROTECTED_TOOLS, Protection
 from cachelane.planner.shrinkers import Cut
 from cachelane.planner.state import Plan
 
-STUB_TOKENS = 70
-
 
 class Rates(NamedTuple):
     """For sorting candidates quickly. The batch that they give is then priced as a whole."""
@@ -107,7 +105,7 @@ class Pruner:
         for use in self._prompt.uses:
             shrunk = self._effect.results.get(use.result)
             size = self._prompt.blocks[use.result].tokens if shrunk is None else text_tokens(len(shrunk))
-            freed = size - STUB_TOKENS - referenced[use.id]
+            freed = size - tuning.STUB_TOKENS - referenced[use.id]
             if freed <= 0 or use.id in pruned or protection.passing_reason(use):
                 continue
             if not protection.lasting_reason(use, singly=True):

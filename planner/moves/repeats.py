@@ -155,8 +155,7 @@ class Shrinker:
                 continue
             if use.tool == "Write" and (written := call.text.partition(_WRITTEN)[2]):
                 self._repeats.add(Lines(call, written), sha(call.text), [], is_result=False)
-            is_worth_indexing = shrinkers.LEAST_SAVING < len(result.text) <= shrinkers.LONGEST_TEXT
-            if result.parts != ("text",) or not is_worth_indexing or use.id in frozen.pruned:
+            if result.parts != ("text",) or not shrinkers.is_worth_a_look(result.text) or use.id in frozen.pruned:
                 continue
             is_open = use.result >= fresh and use.id not in frozen.shrunk and _may_shrink(prompt, use, protection)
             if decision := self._take_in(prompt, use, frozen, enabled if is_open else []):
