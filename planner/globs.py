@@ -1,4 +1,4 @@
-"""Matches `pin` and `exclude` globs against what a tool call names. Hooks import this module."""
+"""Matches `pin` and `exclude` globs against what a tool call names."""
 
 import re
 from fnmatch import fnmatchcase

@@ -22,8 +22,8 @@ class Unrouted(Exception):
 class Routing:
     """Network settings can hold passwords, so they are kept in memory alone."""
 
-    def __init__(self, token: str = "") -> None:
-        self.token = token
+    def __init__(self) -> None:
+        self.token = ""
         self._networks: OrderedDict[tuple[str, str], dict[str, str]] = OrderedDict()  # by upstream, and id or session
         self._vouched: set[tuple[str, str]] = set()  # keys that an earlier token signed
 

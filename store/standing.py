@@ -99,8 +99,8 @@ class Standing:
     The settings say what should run. Once the plugin has reported, its word counts instead.
     """
 
-    def __init__(self, config: Config, folder: str, layers: Layers | None = None) -> None:
-        layers = client_settings.scopes(folder) if layers is None else layers
+    def __init__(self, config: Config, folder: str) -> None:
+        layers = client_settings.scopes(folder)
         settings = client_settings.merged(layers)
         self.config = config
         self.env = settings["env"]

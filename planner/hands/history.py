@@ -113,7 +113,7 @@ class Histories:
             orders.append(KeepPrompts(keeping.within_budget(self._prompts(thread, event))))
         return orders
 
-    def _select(self, thread: Thread, event: Consulted, outlook: Outlook) -> Selection | None:
+    def _select(self, event: Consulted, outlook: Outlook) -> Selection | None:
         if not event.offers_recall or not 0 < len(event.rows) < MOST_ROWS:
             return None
         scale = CHARS_PER_TOKEN / outlook.terms.model.chars_per_token
@@ -126,7 +126,7 @@ class Histories:
             return []
         model = event.facts.model if event.agent == MAIN else ""
         outlook = self._outlook(event.agent, thread, model=model, size=size, at=event.at)
-        selection = self._select(thread, event, outlook)
+        selection = self._select(event, outlook)
         effect = Effect(size, refetches=0)
         if selection:
             outlook.size += selection.unsent_tokens
