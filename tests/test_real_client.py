@@ -109,6 +109,7 @@ def test_a_daemon_killed_mid_turn_is_revived(claude):
 @isolated
 def test_a_pruned_result_is_expanded_exactly_and_the_session_compacts(claude, mock, model):
     cli("install", "--proxy")
+    edit(claude.settings, lambda data: data.pop("enabledPlugins"))  # or pruning would be the plugin's to do
     words = Chat()
     reads = []
     for number in range(7):

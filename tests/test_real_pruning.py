@@ -92,7 +92,7 @@ def test_a_session_that_is_resumed_cold_sends_less_than_half_and_every_word(clau
     claude.run("Show me that log", "--continue", "--fork-session", *ASKS_FIRST)
     assert "LOG-3-BEGINS" in str(results(claude.last_turn.json)[fetch["id"]])
     billed = [request.usage for request in mock.requests if b'"tools":[{' in request.raw]
-    audit = cli_json("audit", "--no-replay")
+    audit = cli_json("audit", "--no-replay", home / ".claude" / "projects")  # the ledger's clock was moved
     assert (audit["requests"], audit["tokens"]["cache_read"]) == (
         len(billed),
         sum(usage.cache_read for usage in billed),
