@@ -13,9 +13,9 @@ from cachelane.core.config import Config, upstream_settings
 from cachelane.core.usage import Usage
 from cachelane.proxy.clock import Clock
 from cachelane.proxy.relay import read_whole
+from cachelane.proxy.route import Route
 from cachelane.proxy.server import Exchange, Server
 from cachelane.proxy.service import Service
-from cachelane.proxy.upstream import Route
 from cachelane.simulate.api import Api, Json
 from cachelane.simulate.chat import Chat, working_day
 from cachelane.store import database, stats

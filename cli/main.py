@@ -1,4 +1,4 @@
-"""The entry point. Hooks and the status line are dispatched before argparse is even imported."""
+"""The entry point. Hooks, the MCP server and the status line are dispatched before argparse is even imported."""
 
 import os
 import sys
@@ -20,6 +20,10 @@ def main() -> int:
         from cachelane.hooks import statusline
 
         return statusline.main()
+    if arguments == ["mcp"]:
+        from cachelane.hooks import mcp
+
+        return mcp.main()
     from cachelane.cli import parser, terminal
 
     try:

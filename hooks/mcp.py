@@ -6,22 +6,24 @@ import json
 import os
 import sys
 import threading
-import time
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from functools import cache
 
-from cachelane.core import VERSION, CacheLaneError
-from cachelane.core.config import Config
-from cachelane.hooks.mcp_tools import INSTRUCTIONS, TOOLS, Tools
-from cachelane.store import config as configs
+from cachelane.core import VERSION
+from cachelane.hooks.mcp_listing import INSTRUCTIONS, TOOLS
+from cachelane.hooks.window import Window
 from cachelane.store import paths
-from cachelane.store.link import Daemon, presence
+
+TYPE_CHECKING = False  # typing is slow to import, and Claude Code's start waits for this server
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from cachelane.hooks.mcp_tools import Tools
 
 # Not 2025-03-26, which alone obliges a server to take batches.
 PROTOCOL_VERSIONS = "2025-11-25", "2025-06-18", "2024-11-05"
 LONGEST_MESSAGE = 4 << 20
-HEARTBEAT_SECONDS = 2
 PARSE_ERROR = -32700
 INVALID_REQUEST = -32600
 NO_SUCH_METHOD = -32601
@@ -38,7 +40,7 @@ def _object(value: object) -> dict[str, Any]:
     return value or {}
 
 
-def _result(method: object, params: dict[str, Any], tools: Tools) -> dict[str, Any]:
+def _result(method: object, params: dict[str, Any], tools: Callable[[], Tools]) -> dict[str, Any]:
     if method == "initialize":
         wanted = params.get("protocolVersion")
         return {
@@ -56,10 +58,10 @@ def _result(method: object, params: dict[str, Any], tools: Tools) -> dict[str, A
     if params.get("name") not in [tool["name"] for tool in TOOLS]:
         raise RpcError(INVALID_PARAMS, "Unknown tool")
     call_id = str(_object(params.get("_meta")).get("claudecode/toolUseId") or "")
-    return tools.call(params["name"], _object(params.get("arguments")), call_id)
+    return tools().call(params["name"], _object(params.get("arguments")), call_id)
 
 
-def respond(line: bytes, tools: Tools) -> dict[str, Any] | None:
+def respond(line: bytes, tools: Callable[[], Tools]) -> dict[str, Any] | None:
     """The answer to one line, or None for a notification."""
     identity = None
     try:
@@ -77,37 +79,17 @@ def respond(line: bytes, tools: Tools) -> dict[str, Any] | None:
         return {"jsonrpc": "2.0", "id": identity, "error": {"code": error.args[0], "message": error.args[1]}}
 
 
-class Window:
-    """This window's link to the daemon. It outlives an uninstall, so it keeps the last settings that it could read."""
-
-    def __init__(self) -> None:
-        self._daemon = Daemon(Config())
-
-    @property
-    def _has_run(self) -> bool:
-        return os.path.exists(paths.own(paths.TOKEN))
-
-    def daemon(self) -> Daemon:
-        with suppress(CacheLaneError):
-            if self._has_run:
-                self._daemon.config = configs.load_or_last_good()
-        return self._daemon
-
-    def keep_alive(self, session: Callable[[], str]) -> None:
-        while True:
-            with suppress(OSError, CacheLaneError):
-                daemon = self.daemon()
-                # Starting a daemon after a purge would bring the folder back, and forget the user's gateway.
-                ask = daemon.ensure if self._has_run else daemon.ask
-                ask("window", presence(session(), daemon.config))
-            time.sleep(HEARTBEAT_SECONDS)
-
-
 def main() -> int:
     window = Window()
-    tools = Tools(window.daemon)
+
+    @cache
+    def tools() -> Tools:
+        from cachelane.hooks.mcp_tools import Tools
+
+        return Tools(window)
+
     if not os.environ.get(paths.UNDER_RUN):
-        threading.Thread(target=window.keep_alive, args=(tools.current_session,), daemon=True).start()
+        threading.Thread(target=window.keep_alive, daemon=True).start()
     with suppress(KeyboardInterrupt, BrokenPipeError):
         while line := sys.stdin.buffer.readline(LONGEST_MESSAGE):
             if line.strip() and (answer := respond(line, tools)):

@@ -6,7 +6,6 @@ import json
 import os
 import re
 import time
-from collections.abc import Callable
 from pathlib import Path
 from sqlite3 import Connection
 from typing import Any
@@ -16,52 +15,18 @@ from cachelane.formats import originals
 from cachelane.formats.ancestry import Ancestry
 from cachelane.formats.lookup import Archive
 from cachelane.formats.originals import Result
-from cachelane.store import database, explain, files, paths, recall, stats, transcripts
-from cachelane.store.link import OURS, Daemon
+from cachelane.hooks.mcp_listing import TOOLS
+from cachelane.hooks.window import SESSION_ID, Window
+from cachelane.store import database, explain, paths, recall, stats, transcripts
+from cachelane.store.link import OURS
 from cachelane.store.scope import Scope, resolve
 
-INSTRUCTIONS = (
-    "Old tool results may be cleared, and the conversation summarised, to save tokens. Nothing is lost: "
-    "cachelane_expand returns any earlier result, prompt or reply. Call it rather than guessing, or re-running a "
-    "command that has side effects."
-)
-_READ_ONLY = {"annotations": {"readOnlyHint": True}}
 _RECENT_TRANSCRIPTS = 8
 _TAIL_BYTES = 4 << 20
 _FRESH_SECONDS = 3600
 _NO_HISTORY = "This conversation's history cannot be found. Read the source again."
-_SESSION_ID = re.compile(r"[\w-]+")
 _BRACKETED_ID = re.compile(r"\[[\w-]+\]")
 _TYPES = {"string": str, "integer": int, "boolean": bool}
-
-
-def _tool(name: str, description: str, **properties: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "name": name,
-        "description": description,
-        "inputSchema": {"type": "object", "properties": properties, "additionalProperties": False},
-    } | _READ_ONLY
-
-
-TOOLS = [
-    _tool(
-        "cachelane_expand",
-        "Returns what was cleared or summarised away. With no argument, lists it.",
-        block_id={"type": "string", "description": "An id, file path or command"},
-        search={"type": "string", "description": "A question or words about anything earlier"},
-        prompts={"type": "boolean", "description": "List or search only what the user said"},
-        offset={"type": "integer", "description": "Where to go on"},
-    )
-    # Always loaded, because the API's placeholder cannot name it. Large, so that a result is never cut to a preview.
-    | {"_meta": {"anthropic/alwaysLoad": True, "anthropic/maxResultSizeChars": 500_000}},
-    _tool(
-        "cachelane_stats",
-        "What CacheLane has saved.",
-        scope={"type": "string", "enum": ["session", "workspace", "all"]},
-    ),
-    _tool("cachelane_explain", "What CacheLane did with a turn, and why.", turn={"type": "integer"}),
-    _tool("cachelane_health", "Whether CacheLane's proxy is running, and any problem that it has."),
-]
 
 
 def _check(name: str, arguments: dict[str, Any]) -> None:
@@ -84,11 +49,9 @@ def _changed_by_proxy(archive: Archive) -> set[str]:
 
 
 class Tools:
-    def __init__(self, daemon: Callable[[], Daemon]) -> None:
-        self._daemon = daemon
+    def __init__(self, window: Window) -> None:
+        self._window = window
         self._ancestry = Ancestry()
-        self.session = os.environ.get("CLAUDE_CODE_SESSION_ID", "")
-        self._note = ""
 
     def call(self, name: str, arguments: dict[str, Any], call_id: str) -> dict[str, Any]:
         try:
@@ -101,7 +64,7 @@ class Tools:
 
     def _figures(self, name: str, arguments: dict[str, Any], call_id: str) -> object:
         if name == "cachelane_health":
-            state, status = self._daemon().ask("status")
+            state, status = self._window.daemon().ask("status")
             return {"running": state == OURS, **(status or {})}
         session = self._calling_session(call_id)
 
@@ -161,38 +124,23 @@ class Tools:
         return originals.text_result(unknown, is_error=True)
 
     def _ask_proxy(self, query: str, call_id: str) -> Result | None:
-        asked = {"call": call_id, "session": self.current_session(), "query": query}
-        answer = self._daemon().ask("expand", asked, timeout=20)[1]
+        asked = {"call": call_id, "session": self._window.current_session(), "query": query}
+        answer = self._window.daemon().ask("expand", asked, timeout=20)[1]
         return dict(answer) if answer else None
 
     def _archive(self, call_id: str) -> Archive | None:
         path = self._transcript(call_id)
         return Archive(self._ancestry.follow(path, call_id)) if path else None
 
-    def _find_note(self) -> str:
-        """It is named after Claude Code's process. On Windows, our parent is a venv's launcher instead."""
-        folder = Path(paths.claude("sessions"))
-        if (parents := folder / f"{os.getppid()}.json").exists():
-            return str(parents)
-        notes = map(str, folder.glob("*.json"))
-        return next((note for note in notes if files.read_object(note).get("sessionId") == self.session), "")
-
-    def current_session(self) -> str:
-        """The id that we were started with is stale after /clear. Claude Code keeps the present one in a note."""
-        self._note = self._note or self._find_note()
-        noted = files.read_object(self._note).get("sessionId")
-        session = noted if isinstance(noted, str) else self.session
-        return session if _SESSION_ID.fullmatch(session) else ""
-
     def _calling_session(self, call_id: str) -> str:
-        return str(self._daemon().ask("caller", {"call": call_id})[1] or self.current_session())
+        return str(self._window.daemon().ask("caller", {"call": call_id})[1] or self._window.current_session())
 
     def _transcript(self, call_id: str) -> str | None:
         """The transcript that holds this very call, which may be a sub-agent's. The interactive client writes a call
         only once it is answered, and then the session's own transcript serves."""
         projects = Path(paths.claude("projects"))
         session = self._calling_session(call_id)
-        own = next(projects.glob(f"*/{session}.jsonl"), None) if _SESSION_ID.fullmatch(session) else None
+        own = next(projects.glob(f"*/{session}.jsonl"), None) if SESSION_ID.fullmatch(session) else None
         for wait in (0, 0.15) if call_id else ():
             time.sleep(wait)
             others = own.parent.glob("*.jsonl") if own else projects.glob("*/*.jsonl")

@@ -118,11 +118,10 @@ def _say(output: dict[str, Any] | None) -> None:
         print(json.dumps(output), flush=True)
 
 
-def _run(event: str, watchdog: _Watchdog) -> None:
+def _run(event: str) -> None:
     if event not in ("session-start", "pre-turn", "post-turn", "session-end"):
         return
-    raw = sys.stdin.buffer.read(LARGEST_INPUT)
-    watchdog.allow(HOOK_SECONDS)
+    raw = _whole_input()
     payload = files.parse_object(raw, _INPUT)
     try:
         config = configs.load_or_last_good()
@@ -133,7 +132,8 @@ def _run(event: str, watchdog: _Watchdog) -> None:
         _say(_tell_daemon(event, payload, config))
     except CacheLaneError:  # the daemon has logged it, and the turn can still be recorded
         pass
-    _have_recorded(event, raw)
+    if event != "pre-turn":  # the session's start and the turn's end note all that it could
+        _have_recorded(event, raw)
 
 
 def _was_purged() -> bool:
@@ -143,30 +143,41 @@ def _was_purged() -> bool:
     return b"cachelane.cli hook" not in (files.read_bytes(paths.claude("settings.json")) or b"")
 
 
-def _answer_the_plugin(watchdog: _Watchdog, *, is_wanted: bool) -> None:
+def _is_wanted(arguments: list[str]) -> bool:
+    """Under `cachelane run`, a private proxy does everything."""
+    return not os.environ.get(paths.UNDER_RUN) and ("--installed" not in arguments or not _was_purged())
+
+
+def _answer_the_plugin(raw: bytes, arguments: list[str]) -> None:
     """Whatever goes wrong, the answer is one JSON object, and leaves the client as if we were not installed."""
     from cachelane.hooks import event
 
     answer = event.STEP_ASIDE
     try:
-        raw = sys.stdin.buffer.read(LARGEST_INPUT)
-        watchdog.allow(HOOK_SECONDS)
-        if is_wanted:
+        if _is_wanted(arguments):
             answer = event.answer(files.parse_object(raw, "the event"), configs.load_or_last_good())
     finally:
         print(json.dumps(answer), flush=True)
 
 
+def _whole_input() -> bytes:
+    watchdog = _Watchdog(INPUT_SECONDS)
+    raw = sys.stdin.buffer.read(LARGEST_INPUT)
+    watchdog.allow(HOOK_SECONDS)
+    return raw
+
+
 def main(arguments: list[str]) -> NoReturn:
     try:
-        # Under `cachelane run`, a private proxy does everything.
-        is_wanted = not os.environ.get(paths.UNDER_RUN) and ("--installed" not in arguments or not _was_purged())
         if arguments[0] == "event":
-            _answer_the_plugin(_Watchdog(INPUT_SECONDS), is_wanted=is_wanted)
+            _answer_the_plugin(_whole_input(), arguments)
+        elif arguments[0] == "events":  # one on each line. The mod ends this process if it is slow.
+            while line := sys.stdin.buffer.readline(LARGEST_INPUT):
+                _answer_the_plugin(line, arguments)
         elif arguments[0] == RECORD:
             _Watchdog(RECORDER_SECONDS)
             _record(arguments[1], files.parse_object(sys.stdin.buffer.read(LARGEST_INPUT), _INPUT))
-        elif is_wanted:
-            _run(arguments[0], _Watchdog(INPUT_SECONDS))
+        elif _is_wanted(arguments):
+            _run(arguments[0])
     finally:
         os._exit(0)

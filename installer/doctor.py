@@ -23,7 +23,8 @@ from cachelane.planner.forecast.habits import Habits
 from cachelane.planner.state import SessionState
 from cachelane.planner.stored import Remembered
 from cachelane.proxy.collector import Collector
-from cachelane.proxy.upstream import Route, probe
+from cachelane.proxy.route import Route
+from cachelane.proxy.upstream import probe
 from cachelane.store import config as configs
 from cachelane.store import database, files, health, link, mod_report, network, paths, recall, stats
 from cachelane.store.client_settings import ANTHROPIC

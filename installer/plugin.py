@@ -20,10 +20,11 @@ def contents() -> dict[str, bytes]:
     """Each file's path, and what it should hold."""
     listing = {"name": MARKETPLACE, "owner": {"name": "CacheLane"}, "plugins": [{"name": "cachelane", "source": "./"}]}
     command = (
-        f"export const COMMAND = {json.dumps(python_command())}\nexport const EVENT = ['hook', "
-        "'event', '--installed']\n"
+        f"export const COMMAND = {json.dumps(python_command())}\n"
+        "export const EVENT = ['hook', 'event', '--installed']\n"
+        "export const EVENTS = ['hook', 'events', '--installed']\n"
     )
-    scripts = [f"hooks/{script.name}" for script in sorted(PACKAGED.glob("hooks/*.js"))]
+    scripts = [f"hooks/{script.name}" for script in sorted(PACKAGED.glob("hooks/*.[jt]s"))]
     copied = {
         name: (PACKAGED / name).read_bytes() for name in (".claude-plugin/plugin.json", "hooks/hooks.json", *scripts)
     }

@@ -366,6 +366,13 @@ class OfferOutput:
 
 
 @dataclass(slots=True)
+class AllowBrief:
+    """Below this size, a reply in mid-turn may come without the client's facts."""
+
+    size: int
+
+
+@dataclass(slots=True)
 class ReplaceOutput:
     text: str
 
@@ -424,6 +431,7 @@ Order = (
     | Defer
     | Configure
     | OfferOutput
+    | AllowBrief
     | ReplaceOutput
     | TakeSteps
     | LowerEffort

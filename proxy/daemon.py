@@ -27,9 +27,9 @@ from cachelane.proxy.clock import Clock
 from cachelane.proxy.logs import log
 from cachelane.proxy.loop import run_loop
 from cachelane.proxy.memory import Lane
+from cachelane.proxy.route import Route
 from cachelane.proxy.server import Exchange, Server
 from cachelane.proxy.service import Service
-from cachelane.proxy.upstream import Route, probe
 from cachelane.store import config as configs
 from cachelane.store import files, link, paths
 
@@ -133,7 +133,7 @@ class DaemonProcess:
         service = self._service
         loop = asyncio.get_running_loop()
         self._claim()
-        await service.start()
+        await service.start(expects_requests=not self._detached)
         self._port = await self._listen()
         self._announce()
         for number in signal.SIGINT, signal.SIGTERM:
@@ -286,6 +286,8 @@ class DaemonProcess:
         return None
 
     async def on_probe(self, upstream: str, network: dict[str, str]) -> int | str:
+        from cachelane.proxy.upstream import probe
+
         return await probe(Route(upstream, network))
 
     async def on_relay_only(self, seconds: float) -> None:

@@ -24,9 +24,9 @@ from cachelane.planner.stored import Damaged, Remembered
 from cachelane.planner.tuning import HORIZON
 from cachelane.proxy.clock import Clock
 from cachelane.proxy.logs import log
+from cachelane.proxy.route import Route
 from cachelane.proxy.server import Headers
 from cachelane.proxy.storage import Change, Storage
-from cachelane.proxy.upstream import Route
 from cachelane.proxy.wire import NO_SESSION
 from cachelane.store import recall
 

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+from typing import TYPE_CHECKING
 
 from cachelane.planner import events
 from cachelane.planner.state import Ping
 from cachelane.proxy import wire
 from cachelane.proxy.memory import OpenSession
 from cachelane.proxy.relay import read_whole
+from cachelane.proxy.route import UpstreamError
 from cachelane.proxy.traffic import Traffic
-from cachelane.proxy.upstream import Upstream, UpstreamError
+
+if TYPE_CHECKING:
+    from cachelane.proxy.upstream import Upstream
 
 TIMEOUT_SECONDS = 15
 

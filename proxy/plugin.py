@@ -238,6 +238,8 @@ def answer(orders: list[events.Order], recall_tool: object = None) -> dict[str, 
                 said["defer"] = tools
             case events.OfferOutput(least):
                 said["output_from"] = least
+            case events.AllowBrief(size):
+                said["brief_below"] = size
             case events.ReplaceOutput(output):
                 said["output"] = output
             case events.Notice(notice):

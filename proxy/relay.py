@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from cachelane.formats.reply import ReplyReader
 from cachelane.planner.events import NO_ANSWER
 from cachelane.proxy import wire
 from cachelane.proxy.logs import log
+from cachelane.proxy.route import Route, UpstreamError
 from cachelane.proxy.server import Exchange
 from cachelane.proxy.traffic import ClientCall, Traffic
-from cachelane.proxy.upstream import Response, Route, Upstream, UpstreamError
+
+if TYPE_CHECKING:
+    from cachelane.proxy.upstream import Response, Upstream
 
 
 def reader_for(response: Response) -> ReplyReader:

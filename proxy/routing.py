@@ -7,7 +7,7 @@ import hmac
 import os
 from collections import OrderedDict
 
-from cachelane.proxy.upstream import Route
+from cachelane.proxy.route import Route
 from cachelane.store import network, routes
 
 _MOST_KNOWN = 1000

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from sqlite3 import Connection
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cachelane.core import CacheLaneError, pace
 from cachelane.core.bill import Tariff
@@ -20,14 +20,17 @@ from cachelane.proxy.clock import Clock
 from cachelane.proxy.logs import log
 from cachelane.proxy.metering import Metering
 from cachelane.proxy.relay import Relay
+from cachelane.proxy.route import UpstreamError
 from cachelane.proxy.routing import Routing, Unrouted
 from cachelane.proxy.server import Exchange
 from cachelane.proxy.storage import Storage
 from cachelane.proxy.traffic import Traffic
-from cachelane.proxy.upstream import Response, Upstream, UpstreamError
 from cachelane.store import client_settings, files, ledger, limits, mod_report, paths, readings, telemetry
 from cachelane.store import config as configs
 from cachelane.store.models import load_usable_models
+
+if TYPE_CHECKING:
+    from cachelane.proxy.upstream import Response, Upstream
 
 TRIM_SECONDS = 600
 
@@ -35,11 +38,15 @@ TRIM_SECONDS = 600
 class Service:
     def __init__(self, config: Config, overrides: dict[str, Any], clock: Clock) -> None:
         """`overrides` are the settings given on the command line."""
-        self.clock, self.overrides = clock, overrides
-        self.storage, self.upstream, self.routing = Storage(), Upstream(), Routing()
+        self.clock = clock
+        self.overrides = overrides
+        self.storage = Storage()
+        self.routing = Routing()
+        self._upstream: Upstream | None = None
         self.config_problem = config.problem
         self.relay_only_until = 0.0
-        self.saved, self._stamps = config.changed(overrides), self._file_stamps()
+        self.saved = config.changed(overrides)
+        self._stamps = self._file_stamps()
         self._relaying = self.saved.changed({"proxy.relay_only": True})
         self.knowledge = Knowledge(self.saved, load_usable_models())
         self.traffic = Traffic(self.knowledge, self.storage, clock)
@@ -48,13 +55,23 @@ class Service:
         self._trimmed_at = clock.now() - TRIM_SECONDS + 30
         self._metering = Metering(self.storage, self.knowledge, self.metrics.gauge)
 
-    async def start(self) -> None:
+    async def start(self, *, expects_requests: bool = True) -> None:
         with suppress(CacheLaneError):  # it is tried again with the first session
             await self.traffic.memory.recall_learning()
             self.knowledge.quota = Tariff(await self.storage.read(lambda db: limits.own_meter(db).fit.weights))
-        self.upstream.prepare(self.routing.to(self.config.upstream))
-        await self.upstream.close()  # makes httpx import what it imports lazily
+        if expects_requests:
+            self.upstream.prepare(self.routing.to(self.config.upstream))
+            await self.upstream.close()  # makes httpx import what it imports lazily
         await self.metrics.follow(self.config)
+
+    @property
+    def upstream(self) -> Upstream:
+        """Loading httpx would double the start of a daemon that only serves the plugin."""
+        if not self._upstream:
+            from cachelane.proxy.upstream import Upstream
+
+            self._upstream = Upstream()
+        return self._upstream
 
     @property
     def config(self) -> Config:
@@ -71,9 +88,10 @@ class Service:
             try:
                 self.knowledge.models = load_usable_models() or self.knowledge.models
                 config = configs.load()
-                self.saved, self.config_problem = config.changed(self.overrides) if stamps[0] else self.saved, ""
-                self._relaying = self.saved.changed({"proxy.relay_only": True})
+                self.config_problem = ""
                 if stamps[0]:
+                    self.saved = config.changed(self.overrides)
+                    self._relaying = self.saved.changed({"proxy.relay_only": True})
                     configs.keep_as_last_good(config)
             except (CacheLaneError, OSError) as error:
                 self.config_problem = str(error)
@@ -143,7 +161,8 @@ class Service:
         self.storage.later(note)
 
     async def send_due_pings(self) -> None:
-        await pings.send_due(self.traffic, self.upstream)
+        if self._upstream:  # or nothing was relayed
+            await pings.send_due(self.traffic, self._upstream)
 
     async def tidy(self) -> None:
         now = self.clock.now()
@@ -163,7 +182,8 @@ class Service:
             return
         if payload := await self.storage.read(lambda db: telemetry.is_due(db, now) and telemetry.payload(db, now)):
             self.storage.later(lambda db: telemetry.note_sent(db, now))
-            headers, body = [(b"content-type", b"application/json")], json.dumps(payload).encode()
+            headers = [(b"content-type", b"application/json")]
+            body = json.dumps(payload).encode()
             with suppress(UpstreamError, TimeoutError):
                 async with (
                     asyncio.timeout(10),
@@ -173,5 +193,6 @@ class Service:
 
     async def close(self) -> None:
         await self.storage.close()
-        await self.upstream.close()
+        if self._upstream:
+            await self._upstream.close()
         await self.metrics.close()

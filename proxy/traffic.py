@@ -20,8 +20,8 @@ from cachelane.proxy import wire
 from cachelane.proxy.clock import Clock
 from cachelane.proxy.logs import log
 from cachelane.proxy.memory import Lane, Lineage, Login, Memory, OpenSession
+from cachelane.proxy.route import Route
 from cachelane.proxy.storage import Storage
-from cachelane.proxy.upstream import Route
 from cachelane.store import ledger
 
 # More new input than this is read in a thread, so that other streams keep flowing.

@@ -15,6 +15,7 @@ import certifi
 import httpx
 import truststore
 
+from cachelane.proxy.route import Route, UpstreamError
 from cachelane.proxy.server import Headers
 from cachelane.store import files
 from cachelane.store.network import PROXY
@@ -33,15 +34,6 @@ _KEY = "CLAUDE_CODE_CLIENT_KEY"
 _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=16, keepalive_expiry=POOL_SECONDS)
 _NOTICE_DEAD_PEERS = socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1
 _WRITE_BYTES = 256 << 10
-
-
-class UpstreamError(Exception):
-    """The upstream could not be reached, or broke off."""
-
-
-class Route(NamedTuple):
-    upstream: str
-    network: Mapping[str, str]
 
 
 def end_to_end(headers: Headers, also_drop: frozenset[bytes] = frozenset()) -> Headers:

@@ -199,7 +199,7 @@ class Daemon:
                     if found[0] == OURS or (found[0] != ABSENT and not could_be_found):
                         return found
                 child = child or self._spawn()
-                time.sleep(0.02)
+                time.sleep(0.005)
             return self.ask(name, payload)
         finally:
             if starting is not None:

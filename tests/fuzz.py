@@ -127,7 +127,7 @@ class _Tools:
 def mcp(data):
     from cachelane.hooks.mcp import respond
 
-    answer = respond(data, _Tools())
+    answer = respond(data, _Tools)
     assert answer is None or "\n" not in json.dumps(answer, allow_nan=False)
 
 

@@ -12,31 +12,37 @@ import time
 from pathlib import Path
 
 folder = Path(sys.argv[1])
-command = [sys.executable, "-m", "cachelane.cli", *sys.argv[2:]]
-if "event" not in command:
-    sys.exit(subprocess.call(command))
-event = json.load(sys.stdin)
-if (folder / "fail").exists() and (folder / "fail").read_text() == event["event"]:
-    sys.exit(1)
-kept = folder / "clock.json"
-ahead, due = json.loads(kept.read_text()) if kept.exists() else (0, None)
-if event["event"] == "wake" and not (folder / "hurry").exists():
-    sys.exit(print(json.dumps({"wake_at": time.time() + 1})))
-if event["event"] == "wake":
-    ahead = max(ahead, due - event["at"])
-    if (folder / "hurry").read_text() == "once":
+CACHELANE = [sys.executable, "-m", "cachelane.cli"]
+
+
+def answer_to(event):
+    if (folder / "fail").exists() and (folder / "fail").read_text() == event["event"]:
+        sys.exit(1)
+    kept = folder / "clock.json"
+    ahead, due = json.loads(kept.read_text()) if kept.exists() else (0, None)
+    if event["event"] == "wake" and not (folder / "hurry").exists():
+        return {"wake_at": time.time() + 1}
+    if event["event"] == "wake":
+        ahead = max(ahead, due - event["at"])
+    if (folder / "away").exists():
+        ahead += float((folder / "away").read_text())
+        (folder / "away").unlink()
+    event |= {name: event[name] + ahead for name in ("at", "began_at") if name in event}
+    answer = json.loads(subprocess.check_output([*CACHELANE, "hook", "event"], input=json.dumps(event).encode()))
+    if event["event"] == "wake" and "look" not in answer and (folder / "hurry").read_text() == "once":
         (folder / "hurry").unlink()
-if (folder / "away").exists():
-    ahead += float((folder / "away").read_text())
-    (folder / "away").unlink()
-event |= {name: event[name] + ahead for name in ("at", "began_at") if name in event}
-answer = json.loads(subprocess.check_output(command, input=json.dumps(event).encode()))
-if event["event"] == "reply" and (folder / "cold only").exists():
-    answer.pop("look", None)
-if answer.get("wake_at"):
-    due = answer["wake_at"]
-    answer["wake_at"] = time.time() + 0.3
-kept.write_text(json.dumps([ahead, due]))
-with open(folder / "events.jsonl", "a") as log:
-    print(json.dumps([event, answer]), file=log)
-print(json.dumps(answer))
+    if event["event"] == "reply" and (folder / "cold only").exists():
+        answer.pop("look", None)
+    if answer.get("wake_at"):
+        due = answer["wake_at"]
+        answer["wake_at"] = time.time() + 0.3
+    kept.write_text(json.dumps([ahead, due]))
+    with open(folder / "events.jsonl", "a") as log:
+        print(json.dumps([event, answer]), file=log)
+    return answer
+
+
+if sys.argv[2] != "hook":
+    sys.exit(subprocess.call([*CACHELANE, *sys.argv[2:]]))
+for line in sys.stdin.buffer:
+    print(json.dumps(answer_to(json.loads(line))), flush=True)

@@ -10,7 +10,7 @@ from tests.helpers import ROOT, cli, set_config
 
 
 class LongDay:
-    """Installs, and makes the conversation look larger by `extra` tokens until it is summarised."""
+    """Installs, and makes the conversation look `extra` tokens larger, from its first reply until it is summarised."""
 
     EARLIER_USD = 8
 
@@ -22,7 +22,8 @@ class LongDay:
 
         def larger(raw):
             usage, applied = bill(raw)
-            if b'"tools":[{' in raw and b"This session is being continued" not in raw:
+            is_under_way = b'"tools":[{' in raw and b'"role":"assistant"' in raw
+            if is_under_way and b"This session is being continued" not in raw:
                 usage = mock.api.bills[-1] = usage._replace(cache_read=usage.cache_read + extra)
             return usage, applied
 
@@ -33,6 +34,7 @@ class LongDay:
         cli("install")
         command = json.dumps([sys.executable, str(ROOT / "tests" / "hasty_hook.py"), str(home)])
         script = f"export const COMMAND = {command}\nexport const EVENT = ['hook', 'event']\n"
+        script += "export const EVENTS = ['hook', 'events']\n"
         Path(paths.claude(*paths.PLUGIN, "hooks", "command.js")).write_text(script)
 
     @property

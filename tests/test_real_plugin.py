@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 
 from cachelane.core import EXPAND_TOOL, EXPAND_TOOLS
-from cachelane.installer import plugin
 from cachelane.store import config as configs
 from cachelane.store import paths
 from cachelane.store.link import Daemon
@@ -100,7 +99,7 @@ def test_the_first_request_is_a_quarter_smaller_and_a_deferred_tool_still_runs(c
 def test_without_python_the_client_is_as_if_we_were_not_installed(claude):
     cli("install")
     Path(paths.claude(*paths.PLUGIN, "hooks", "command.js")).write_text(
-        "export const COMMAND = ['/gone']\nexport const EVENT = []\n"
+        "export const COMMAND = ['/gone']\nexport const EVENT = []\nexport const EVENTS = []\n"
     )
     assert claude.run("Hello")["result"] == "done" and cli_json("stats")["plugin_requests"] == 0
 
@@ -108,7 +107,7 @@ def test_without_python_the_client_is_as_if_we_were_not_installed(claude):
 @isolated
 def test_the_plugin_and_the_marketplace_are_valid(claude):
     cli("install")
-    for folder in ROOT, plugin.PACKAGED, paths.claude(*paths.PLUGIN):
+    for folder in ROOT, ROOT / "hooks" / "plugin", paths.claude(*paths.PLUGIN):
         done = subprocess.run([binary(), "plugin", "validate", folder], env=claude.env, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
 
@@ -149,11 +148,11 @@ def test_after_a_clear_the_new_conversation_is_planned_and_searched(claude, mock
         claude.main += [[search := tool(EXPAND_TOOL, search="password")], [{"type": "text", "text": "Searched."}]]
         screen.type("Look it up")
         screen.wait_for("Searched.")
+        screen.wait_for(lambda: [session["turns"] for session in cli_json("sessions")] == [3, 1])
     [found] = {
         str(results(request.json)[search["id"]]) for request in mock.requests if search["id"].encode() in request.raw
     }
     assert "JADE" in found and "AMBER" not in found
-    assert [session["turns"] for session in cli_json("sessions")] == [3, 1]
 
 
 @isolated

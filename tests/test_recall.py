@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cachelane.core import EXPAND_TOOL
-from cachelane.hooks.mcp import Window
-from cachelane.hooks.mcp_tools import TOOLS, Tools
+from cachelane.hooks.mcp_listing import TOOLS
+from cachelane.hooks.mcp_tools import Tools
+from cachelane.hooks.window import Window
 from tests.conversations import Conversation, call_id_of
 from tests.helpers import free_port, set_config
 from tests.test_mcp import PIXEL
@@ -21,10 +22,11 @@ from tests.test_mcp import PIXEL
 def expand():
     """One server for the whole test, which must follow each change to the files."""
     set_config({"proxy.port": free_port(), "features.auto_proxy": False})
-    tools = Tools(Window().daemon)
+    window = Window()
+    tools = Tools(window)
 
     def call(chat, call_id="", **arguments):
-        tools.session = chat.session
+        window.current_session = lambda: chat.session
         result = tools.call("cachelane_expand", arguments, call_id)
         text = "\n".join(part.get("text") or part["data"] for part in result["content"])
         return f"ERROR {text}" if result["isError"] else text

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from cachelane.hooks.mcp_tools import Tools
+from cachelane.hooks.window import Window
 from cachelane.installer import doctor
 from cachelane.installer.launch import Launch
 from cachelane.store import client_settings, files, keychain, paths, policy
@@ -93,10 +93,10 @@ def test_the_session_is_followed_past_a_clear_though_a_launcher_is_our_parent(mo
     monkeypatch.setenv("CLAUDE_CODE_SESSION_ID", "first")
     write_settings({"sessionId": "another-window"}, paths.claude("sessions", "0.json"))
     note = write_settings({"sessionId": "first"}, paths.claude("sessions", f"{os.getppid() + 1}.json"))
-    tools = Tools(daemon=None)
-    assert tools.current_session() == "first"
+    window = Window()
+    assert window.current_session() == "first"
     write_settings({"sessionId": "after-clear"}, note)
-    assert tools.current_session() == "after-clear"
+    assert window.current_session() == "after-clear"
 
 
 @not_windows

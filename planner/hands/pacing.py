@@ -24,14 +24,14 @@ class Pacing:
     def _note_objections(self, pace: Pace, event: Metered) -> None:
         paced = self._paced
         choices = event.choices
-        if paced.quiet_choice and choices.quiet != paced.quiet_choice:
+        if paced.quiet_choice and choices.quiet and choices.quiet != paced.quiet_choice:
             pace.overrule(QUIET)
         has_new_effort = bool(choices.effort and paced.effort) and choices.effort != paced.effort
         if has_new_effort or choices.effort_commands > paced.effort_commands:
             pace.overrule(LOWER_EFFORT)
         if event.effort_broke_the_cache and paced.lowers_effort:  # the model table was wrong
             pace.overrule(LOWER_EFFORT)
-        paced.quiet_choice = choices.quiet
+        paced.quiet_choice = choices.quiet or paced.quiet_choice
         paced.effort_commands = choices.effort_commands
         if choices.effort and LOWER_EFFORT not in pace.steps:
             pace.effort = choices.effort

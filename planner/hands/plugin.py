@@ -11,6 +11,7 @@ from cachelane.planner.accounting.observed import Role
 from cachelane.planner.books import Books
 from cachelane.planner.choose import Option, choose
 from cachelane.planner.events import (
+    AllowBrief,
     Compact,
     Defer,
     Facts,
@@ -124,7 +125,8 @@ class PluginHand:
             client.deferred = {}
         elif not main.requests and not event.resumed:  # a conversation keeps the tools that it began with
             client.deferred = self._rare_tools(main, event)
-        return [Defer(sorted(client.deferred)), self._offer_output(), *self._overrides.ttl_at_start()]
+        brief = AllowBrief(tuning.SMALLEST_COMPACTION)  # from there, a reply can narrow the window
+        return [Defer(sorted(client.deferred)), brief, self._offer_output(), *self._overrides.ttl_at_start()]
 
     def _rare_tools(self, main: Thread, event: events.Started) -> dict[str, int]:
         config = self._view.config

@@ -16,6 +16,7 @@ function world(on, answers, env = {}, refusing = []) {
   on('session.authorize', () => ({ value: null }))
   on('session.version', () => ({ value: { version: '2.1.358' } }))
   on('session.usage', () => ({ value: { startedAt: 0, context: { window: 1_000_000 }, rateLimits: [] } }))
+  on('session.messages', () => ({ value: [] }))
   on('settings.read', () => ({ value: {} }))
   on('agent.list', () => ({ value: [] }))
   on('tool.list', () => ({ value: [] }))
@@ -108,4 +109,27 @@ test('an unload puts everything back, even with the planner gone', async ($, on)
   expect(env[WINDOW]).toBe('200000')
   await $.session.end({ reason: 'unload', sessionId: 's', resume: { id: 's' } })
   expect(env).toEqual({})
+})
+
+test('an open child that falls silent is closed, and the next event gets a new one', async ($, on) => {
+  const { env, clock } = world(on, {})
+  const answers = [{ env: { [TTL]: '1h' } }, 'silence', { env: { [WINDOW]: '9' } }]
+  const calls = []
+  on('process.open', () => ({ value: { token: `child ${calls.push('open')}` } }))
+  on('process.send', () => ({ value: undefined }))
+  on('process.close', () => (calls.push('close'), { value: undefined }))
+  on('process.read', () => {
+    const answer = answers.shift()
+    return answer === 'silence' ? new Promise(() => {}) : { value: { stream: 'stdout', text: `${JSON.stringify(answer)}\n` } }
+  })
+  await start($)
+  expect(env[TTL]).toBe('1h')
+  const prompted = prompt($)
+  await clock.advance(100)
+  await clock.advance(3000)
+  await prompted
+  expect(env[TTL]).toBe(undefined)
+  await start($)
+  expect(calls).toEqual(['open', 'close', 'open'])
+  expect(env[WINDOW]).toBe('9')
 })

@@ -34,18 +34,22 @@ async function login($) {
   }
 }
 
+let lastConfig
+
 async function configured($) {
   const rows = (await attempt(() => $.config.list())) ?? []
-  return Object.fromEntries(rows.map(row => [row.key, row.value]))
+  lastConfig = Object.fromEntries(rows.map(row => [row.key, row.value]))
+  return lastConfig
 }
 
 function setupOf(model, config) {
   return JSON.stringify([windowId, heard.commands, model, config.thinking, config.fast, config.outputStyle])
 }
 
-// It differs once the next request could no longer read what the last one cached.
-export async function setup($) {
-  return setupOf(await $.session.model(), await configured($))
+// It differs once the next request could no longer read what the last one cached. The settings are slow to list, so
+// they are as the last event found them: after a change in mid-turn, a pause sees a difference and makes no ping.
+export async function setup($, model) {
+  return setupOf(model, lastConfig ?? (await configured($)))
 }
 
 // Its name, if the model is offered it and it has a transcript to search.
@@ -102,7 +106,9 @@ export async function facts($) {
 
 // The client counts written tokens without saying for how long.
 export async function aboutReply($, agent) {
-  if (!agent) return { written_for: (await $.session.usage()).promptCache?.ttl }
+  const usage = await $.session.usage()
+  const now = { limits: usage.rateLimits, size: usage.context.tokens ?? 0, effort_commands: heard.effortCommands }
+  if (!agent) return { ...now, written_for: usage.promptCache?.ttl }
   const found = (await $.agent.list()).find(({ id }) => id === agent)
-  return { agent, agent_type: found?.type, written_for: found?.lastRequest?.cacheTtl }
+  return { ...now, agent, agent_type: found?.type, written_for: found?.lastRequest?.cacheTtl }
 }

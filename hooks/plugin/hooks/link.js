@@ -1,15 +1,15 @@
 // Sends events to `cachelane hook event`, one at a time, and keeps the standing orders in its answers.
 import { attempt, facts, heard } from './client.js'
-import { COMMAND, EVENT } from './command.js'
 import { describeHistory } from './history.js'
 import { liftSteps, takeSteps } from './pace.js'
+import { ask } from './pipe.js'
 import { cancelPrunes, orderPrune } from './pruning.js'
 import { hold, release } from './variables.js'
 
 const START_MS = 5000
 const EVENT_MS = 2000
 
-export const standing = { session: undefined, defer: [], outputFrom: null }
+export const standing = { session: undefined, defer: [], outputFrom: null, briefBelow: 0 }
 let queue = Promise.resolve()
 let timer
 
@@ -77,6 +77,7 @@ async function obey($, answer) {
     standing.defer = answer.defer
     $.ui.invalidate('tool.describe') // the client has described its tools already, to count them for us
   }
+  if ('brief_below' in answer) standing.briefBelow = answer.brief_below
   if ('output_from' in answer) standing.outputFrom = answer.output_from
   takeSteps(answer)
   if (answer.prune) orderPrune(answer.agent ?? '')
@@ -89,9 +90,8 @@ async function obey($, answer) {
 }
 
 async function exchange($, event, fields) {
-  const stdin = JSON.stringify({ event, at: await seconds($), session_id: standing.session, ...fields })
-  const timeoutMs = event === 'start' ? START_MS : EVENT_MS
-  const answer = JSON.parse((await $.process.run([...COMMAND, ...EVENT], { stdin, timeoutMs })).stdout)
+  const told = { event, at: await seconds($), session_id: standing.session, ...fields }
+  const answer = await ask($, told, event === 'start' ? START_MS : EVENT_MS)
   await obey($, answer)
   return answer
 }

@@ -2,7 +2,7 @@
 import { RECALL, aboutReply, attempt, heard, setup } from './client.js'
 import { COMMAND } from './command.js'
 import { checkPrune, onCompact, onCompactFailure, onPreCompact } from './compaction.js'
-import { report, seconds, send, showHistory, standing, stepAside, tell } from './link.js'
+import { seconds, send, showHistory, standing, stepAside, tell } from './link.js'
 import { recollect, remember } from './memory.js'
 import { noteCommands, storeResult } from './output.js'
 import { RECAP, atPace, onAgentOffer, onRecapCommand, onRecapRequest, onSpawn, onSuggestion } from './pace.js'
@@ -67,15 +67,20 @@ function endCopying(agent) {
   if (!agent) expectNoMoreCopies()
 }
 
+// Such a reply can bring no order but a look, and the history then goes with all that the client says.
+function isBrief({ toolUses, usage }) {
+  const size = usage.input_tokens + usage.cache_read_input_tokens + usage.cache_creation_input_tokens + usage.output_tokens
+  return toolUses.length > 0 && size < standing.briefBelow
+}
+
 async function* onStep($, e, next) {
   endCopying(e.agentId ?? '')
   await disarm($, e.agentId ?? '')
   notePastTheEcho(e.agentId ?? '')
   await attempt(() => checkPrune($, e.agentId))
-  const began_at = await seconds($)
-  const selected = await attempt(() => $.session.model())
+  const [began_at, selected] = await Promise.all([seconds($), attempt(() => $.session.model())])
   const paced = atPace(e, selected)
-  const sentFrom = attempt(() => setup($))
+  const sentFrom = attempt(() => setup($, selected))
   heard.requests.add(e.agentId ?? '')
   let step
   try {
@@ -85,8 +90,10 @@ async function* onStep($, e, next) {
     heard.requestsEnded++
   }
   if (!step.usage) return step
-  const told = report($, e.agentId ? 'subagent' : 'main', e.agentId, {
+  const fields = {
     ...(await attempt(() => aboutReply($, e.agentId))),
+    role: e.agentId ? 'subagent' : 'main',
+    agent: e.agentId,
     began_at,
     setup: await sentFrom,
     selected,
@@ -95,7 +102,8 @@ async function* onStep($, e, next) {
     chosen_effort: String(e.effort ?? ''),
     usage: step.usage,
     calls: step.toolUses.map(({ name }) => name),
-  })
+  }
+  const told = isBrief(step) ? send($, 'reply', () => fields) : tell($, 'reply', () => fields)
   const looked = told.then(answer => answer.look && showHistory($, 'look', e.agentId))
   attempt(() => $.session.waitUntil(looked))
   return step
