@@ -11,9 +11,10 @@ from cachelane.cli import progress, replaying, terminal
 from cachelane.core import words
 from cachelane.core.models import DEFAULT_MODEL, ModelTable
 from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR
-from cachelane.reports import audit, contents, findings, tables
-from cachelane.store import client_settings, database, paths, transcripts
+from cachelane.reports import advice_words, audit, contents, findings, tables
+from cachelane.reports.precedence import Settings
 from cachelane.store import config as configs
+from cachelane.store import database, paths, transcripts
 from cachelane.store.models import load_models
 
 _POLICY_NAMES = {
@@ -32,12 +33,12 @@ def _replay(
     """Adds the replay to the result. Returns what was read, the advice as `tune` has it, and each session's saving."""
     from cachelane.reports import trials
 
-    current = client_settings.personal()
-    setup = trials.Setup.of(current, replaying.is_subscription(options))
+    settings = Settings()
+    setup = trials.Setup.of(settings, replaying.is_subscription(options))
     if not options.login and not setup.ttl:
         setup = setup._replace(ttl=None)
-    adviser = replaying.adviser(jobs, models, setup, current)
-    advice = adviser.report()
+    adviser = replaying.adviser(jobs, models, setup, settings)
+    advice = adviser.report(named={})
     sessions = adviser.history.sessions
     helped = trials.helped_sessions() & sessions.keys()
     fresh = [session for session in sessions if session not in helped]
@@ -63,7 +64,7 @@ def _print(result: dict[str, Any], sessions: list[dict[str, Any]], options: Name
 
 
 def _print_replay(result: dict[str, Any], advice: dict[str, Any]) -> None:
-    terminal.say(*words.change_lines(advice))
+    terminal.say(*advice_words.lines(advice))
     if not advice["enough_history"]:
         terminal.say("", "That is too little history to advise any setting.")
     if result["replay"]:

@@ -173,7 +173,12 @@ def _add_savers(commands: Commands) -> None:
     _add_since(tune)
     tune.add_argument("--model", metavar="ID", help="price every session as this model")
     action = tune.add_mutually_exclusive_group()
-    action.add_argument("--apply", nargs="*", metavar="NAME", help="write the free changes, and any that you name")
+    action.add_argument(
+        "--apply",
+        nargs="*",
+        metavar="NAME",
+        help="write the changes that cost you nothing, and any that you name, such as window or mcp:SERVER",
+    )
     action.add_argument("--undo", action="store_true", help="take back what --apply wrote")
 
 

@@ -18,6 +18,7 @@ from cachelane.store import scope as scopes
 
 if TYPE_CHECKING:  # the planner is imported only for a replay
     from cachelane.reports.advice import Adviser
+    from cachelane.reports.precedence import Settings
     from cachelane.reports.trials import Setup
 
 
@@ -53,11 +54,11 @@ def read_contents(
     return history
 
 
-def adviser(jobs: list[contents.Job], models: ModelTable, setup: Setup, current: dict[str, Any]) -> Adviser:
+def adviser(jobs: list[contents.Job], models: ModelTable, setup: Setup, settings: Settings) -> Adviser:
     from cachelane.reports import advice, trials
 
     history = read_contents(jobs, models, trials.replay(configs.load(), models, setup))
-    return advice.Adviser(history, trials.unpacked(history), setup, current)
+    return advice.Adviser(history, trials.unpacked(history), setup, settings, models)
 
 
 def titled(db: Connection, sessions: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -9,45 +9,73 @@ from argparse import Namespace
 
 from cachelane.cli import terminal
 from cachelane.core import VERSION, CacheLaneError, words
-from cachelane.store import client_settings, files, paths, transcripts
+from cachelane.reports import advice_words
+from cachelane.reports.precedence import Settings
 from cachelane.store import config as configs
+from cachelane.store import files, paths, transcripts
 from cachelane.store.memo import Memo
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-NAMES = "ttl", "subagent-ttl", "skills", "mcp", "agents", "window", "subagent-model", "suggestions", "effort"
+    Named = dict[str, list[str]]  # the changes that the user named, each with any items that they picked of it
+
+WITH_ITEMS = "skills", "mcp", "agents"
+NAMES = "ttl", "subagent-ttl", *WITH_ITEMS, "window", "model", "subagent-model", "effort", "suggestions"
 
 
-def _worked_out(options: Namespace, current: dict[str, Any], named: list[str], *, has_plugin: bool) -> dict[str, Any]:
+def _worked_out(options: Namespace, settings: Settings, named: Named, *, has_plugin: bool) -> dict[str, Any]:
     from cachelane.cli import replaying
     from cachelane.reports.trials import Setup
     from cachelane.store.models import load_models
 
-    setup = Setup.of(current, replaying.is_subscription(options), options.model or "", has_plugin=has_plugin)
+    setup = Setup.of(settings, replaying.is_subscription(options), options.model or "", has_plugin=has_plugin)
     _, _, jobs = replaying.take_in(options)
-    return replaying.adviser(jobs, load_models(), setup, current).report(named)
+    return replaying.adviser(jobs, load_models(), setup, settings).report(named) | {"with_plugin": has_plugin}
 
 
-def _advice(options: Namespace, named: list[str]) -> dict[str, Any]:
-    found = transcripts.find(options.paths)
-    current = client_settings.personal()
-    has_plugin = False
-    if not options.settings_only:
-        from cachelane.store.standing import Standing
+def _has_plugin() -> bool:
+    from cachelane.store.standing import Standing
 
-        has_plugin = not Standing(config := configs.load(), os.getcwd()).no_plugin and not config["proxy.relay_only"]
-    question = repr((options.paths, options.login, options.model, options.since, named, has_plugin))
-    sources = [*found, paths.own(paths.CONFIG), paths.own(paths.MODELS)]
-    stamp = files.digest(repr((VERSION, current, [(path, files.stamp(path)) for path in sources])))
+    config = configs.load()
+    return not Standing(config, os.getcwd()).no_plugin and not config["proxy.relay_only"]
+
+
+def _stamp(sources: list[str]) -> str:
+    return files.digest(repr([(path, files.stamp(path)) for path in sources]))
+
+
+def _advice(options: Namespace, named: Named) -> dict[str, Any]:
+    sources = [*transcripts.find(options.paths), paths.own(paths.CONFIG), paths.own(paths.MODELS)]
+    settings = Settings()
+    has_plugin = not options.settings_only and _has_plugin()
+    question = options.paths, options.login, options.model, options.since, named, has_plugin, os.getcwd()
+    stamp = repr((VERSION, question, settings.stamp, _stamp(sources)))
     with Memo("advice") as memo:
-        if known := memo.get("last", stamp + question):
-            return dict(json.loads(known))
-    result = _worked_out(options, current, named, has_plugin=has_plugin) | {"with_plugin": has_plugin}
+        known = memo.get("last", stamp)
+    # Only the history says which projects' settings bear on the advice, so they are kept with it.
+    if known and (last := json.loads(known))["stamp"] == _stamp(last["project_files"]):
+        return dict(last["result"])
+    result = _worked_out(options, settings, named, has_plugin=has_plugin)
+    last = {"result": result, "project_files": settings.project_files_read}
+    last["stamp"] = _stamp(settings.project_files_read)
     with Memo("advice") as memo:
-        memo.put("last", stamp + question, json.dumps(result).encode())
+        memo.put("last", stamp, json.dumps(last).encode())
     return result
+
+
+def _outcome(result: dict[str, Any], *, is_applied: bool) -> list[str]:
+    if not result["settings"]:
+        if result["changes"]:
+            return ["No free change would gain 1%. `--apply` writes one that is your call only if you name it."]
+        return ["No change of settings would gain 1%."]
+    if not result["saved_share"]:  # all that is written has only a ceiling
+        return []
+    total = words.worth({"saved_share": result["saved_share"], "usd": result["saved_usd"]}, result["currency"])
+    if is_applied:
+        return [f"What is written {total}, ceilings aside."]
+    return [f"`cachelane tune --apply` writes only what costs you nothing, which {total}."]
 
 
 def _print(result: dict[str, Any], *, is_applied: bool) -> None:
@@ -55,22 +83,40 @@ def _print(result: dict[str, Any], *, is_applied: bool) -> None:
     if not result["enough_history"]:
         terminal.say(f"{counts} are too little history to advise from. Come back after a few days of work.")
         return
-    login, plugin = (
-        "a subscription" if result["currency"] == "quota" else "an API key",
-        "with" if result["with_plugin"] else "without",
-    )
+    login = "a subscription" if result["currency"] == "quota" else "an API key"
+    plugin = "with" if result["with_plugin"] else "without"
     terminal.say(f"Replayed {counts} on {login} (see --login), {plugin} CacheLane's plugin.")
-    terminal.say(*words.change_lines(result), "")
-    if result["settings"]:
-        total = words.worth({"saved_share": result["saved_share"], "usd": result["saved_usd"]}, result["currency"])
-        terminal.say(
-            f"What is written {total}."
-            if is_applied
-            else f"`cachelane tune --apply` writes the first group, which {total}."
-        )
-    else:
-        terminal.say("No free change would save you anything worth the name.")
-    terminal.say(words.MODELLED)
+    terminal.say(*advice_words.lines(result), "")
+    terminal.say(*_outcome(result, is_applied=is_applied), words.MODELLED)
+
+
+def _is_a_change(word: str) -> bool:
+    name, _, item = word.partition(":")
+    return word in NAMES or (name in WITH_ITEMS and bool(item))
+
+
+def _named(asked: list[str]) -> Named:
+    named: Named = {}
+    for word in asked:
+        name, _, item = word.partition(":")
+        named.setdefault(name, [])
+        if name not in asked:
+            named[name].append(item)
+    return named
+
+
+def _not_written(asked: list[str], result: dict[str, Any]) -> list[str]:
+    offered = set()
+    for change in result["changes"]:
+        offered.add(change["name"])
+        offered.update(f"{change['name']}:{item}" for item in change["items"])
+    return [
+        f"{word!r} is not written: with your history and your settings, it would gain nothing."
+        if ":" not in word
+        else f"{word!r} is not written: it is in use, is not listed, or would gain nothing."
+        for word in asked
+        if word not in offered
+    ]
 
 
 def show(options: Namespace) -> None:
@@ -78,17 +124,22 @@ def show(options: Namespace) -> None:
         from cachelane.installer import tuning
 
         notes = tuning.undo()
-        terminal.show_json({"notes": notes}) if options.json else terminal.say(*notes)
+        if options.json:
+            terminal.show_json({"notes": notes})
+        else:
+            terminal.say(*notes)
         return
-    named = [name for word in options.apply or () for name in word.split(",")]
-    options.paths += [word for word in named if word not in NAMES and os.path.exists(word)]  # `--apply PATH`
-    if unknown := [word for word in named if word not in NAMES and word not in options.paths]:
-        raise CacheLaneError(f"{unknown[0]!r} is neither a file nor one of the changes: {', '.join(NAMES)}")
-    result = _advice(options, named := sorted(set(named) & set(NAMES)))
-    offered = {change["name"] for change in result["changes"]}
-    notes = [
-        f"Your history does not speak for {name!r}, so it is not written." for name in named if name not in offered
-    ]
+    asked = []
+    for word in (word for argument in options.apply or () for word in argument.split(",")):
+        if _is_a_change(word):
+            asked.append(word)
+        elif os.path.exists(word):  # `--apply PATH`
+            options.paths.append(word)
+        else:
+            raise CacheLaneError(f"{word!r} is neither a file nor one of the changes: {', '.join(NAMES)}")
+    asked = sorted(set(asked))
+    result = _advice(options, _named(asked))
+    notes = _not_written(asked, result)
     if options.apply is not None and result["settings"]:
         from cachelane.installer import tuning
 

@@ -29,7 +29,6 @@ class Listings:
 
     def __init__(self) -> None:
         self._pieces: dict[tuple[str, str], int] = {}  # a thing, and which of its pieces, to characters
-        self.used: set[str] = set()
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -61,13 +60,3 @@ class Listings:
         for tool in as_objects(as_object(json.loads(line).get("shape")).get("tools")):
             if (server := server_of(name := str(tool.get("name")))) and not tool.get("defer_loading"):
                 self._pieces[f"{SERVER} {server}", name] = len(json.dumps(tool, separators=(",", ":")))
-
-    def note_call(self, tool: str, arguments: dict[str, Any]) -> None:
-        if server := server_of(tool) or (
-            tool.endswith(("McpResourceTool", "McpResourcesTool")) and arguments.get("server")
-        ):
-            self.used.add(f"{SERVER} {server}")
-        elif tool == "Skill":
-            self.used.add(f"{SKILL} {str(arguments.get('skill') or arguments.get('command')).lstrip('/')}")
-        elif tool in ("Agent", "Task"):
-            self.used.add(f"{AGENT} {arguments.get('subagent_type') or 'general-purpose'}")

@@ -6,7 +6,6 @@ Most of a transcript is text that only its size is needed of, so content stays u
 from __future__ import annotations
 
 import json
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from datetime import datetime
@@ -18,14 +17,14 @@ from msgspec import Raw, Struct
 
 from cachelane.core.prompt import Block, read_block
 from cachelane.core.usage import MOST_TOKENS, Billed, Usage, as_object, declined_in, read_billed, refusal_of
-from cachelane.formats.listings import Listings
+from cachelane.formats import uses
+from cachelane.formats.listings import AGENT, SKILL, Listings
 
 LONGEST_LINE = 128 << 20  # no request can be larger
 BY_CHOICE, BY_SIZE, UNSAID = "manual", "auto", "unsaid"  # why a compaction was made
 BY_PRUNING = "pruning"  # no summary: rows were kept
 _IS_SUBSCRIPTION = {"login": True, "key": False, "token": False}
 _COUNTS = "input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"
-_COMMAND = re.compile(r"<command-name>/?([^<]{1,200})</command-name>")
 _NOTHING = Raw()
 _YEAR_3000 = 3.25e10
 
@@ -74,6 +73,8 @@ class _Record(Struct, gc=False):
     requestId: str | None = None
     requestedModel: str | None = None
     effort: Any = None
+    attributionSkill: Any = None
+    attributionAgent: Any = None
     isCompactSummary: bool | None = None
     copyOf: str | None = None  # the row that this one repeats, after a prune
     message: _Message | None = None
@@ -241,6 +242,7 @@ class Reader:
         self._reads_listings = reads_listings
         self.subscription: bool | None = None
         self.listings = Listings()
+        self.uses = uses.Uses()
         self._head = ""
         self._threads = defaultdict[str, _Thread](_Thread)
 
@@ -264,6 +266,8 @@ class Reader:
 
     def _read(self, record: _Record, line: bytes, agent: str) -> Step | None:
         kind = record.type
+        if self._reads_listings:
+            self._read_uses(record, line)
         if record.copyOf:
             self._threads[agent].compacted = BY_PRUNING
             return None
@@ -275,8 +279,6 @@ class Reader:
             if not (record.isCompactSummary and thread.compacted):
                 thread.added += _parts(content)
             thread.asked_at = record.timestamp or ""
-            if isinstance(content, str) and "<command-name>" in content:
-                self.listings.used.update(f"skill {name}" for name in _COMMAND.findall(content))
         elif kind == "progress":
             return (
                 self._read_progress(record, line) if b'"agent_progress"' in line or b'"input_tokens"' in line else None
@@ -299,6 +301,14 @@ class Reader:
         else:
             self.unknown += b'"input_tokens"' in line and b'"msg_' in line
         return None
+
+    def _read_uses(self, record: _Record, line: bytes) -> None:
+        if record.message:
+            self.uses.read_parts(_parts(record.message.content), is_reply=record.type == "assistant")
+            self.uses.note(SKILL, record.attributionSkill)
+            self.uses.note(AGENT, record.attributionAgent)
+        else:
+            self.uses.read_record(record.type, line)
 
     def _read_progress(self, record: _Record, line: bytes) -> Step | None:
         """Some clients kept a sub-agent's messages only inside its parent's progress records."""

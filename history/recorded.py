@@ -10,14 +10,13 @@ from cachelane.core import turn
 from cachelane.core.bill import DOLLARS, prompt_price, quote, rebuild
 from cachelane.core.models import Model, ModelTable
 from cachelane.core.prompt import FIVE_MINUTES, IMAGE_TOKENS, ONE_HOUR
-from cachelane.core.usage import NO_USAGE, Usage, as_object, lost_tokens
+from cachelane.core.usage import NO_USAGE, Usage, lost_tokens
 from cachelane.formats.transcript import Reader, Step
 from cachelane.planner.accounting import causes
 from cachelane.planner.accounting.observed import Previous, Sending
 
 _SIGNATURE_BYTES_PER_TOKEN = 4  # the text of thinking is often left out, and its signature grows with it
 _TRAVEL_SECONDS = 5  # between a record's time and its request reaching the cache
-_NAMING_TOOLS = frozenset({"Skill", "Agent", "Task", "ListMcpResourcesTool", "ReadMcpResourceTool"})
 _MISS_REASONS = {
     "model_changed": turn.MODEL_SWITCH,
     "system_changed": turn.CHANGED_HEAD,
@@ -60,7 +59,7 @@ class Recorded(Struct, gc=False):
     rows: list[Row]
     subscription: bool | None
     listed: dict[str, int]  # the things that fill every request, and their characters
-    used: list[str]
+    used: set[int]  # the marks of those that it used
     counts: dict[str, int]
 
 
@@ -196,13 +195,8 @@ class Scan:
             thread.thinking += thought
             row.thought += thought
             row.said += thought + int((len(part.text) + len(part.input)) / model.chars_per_token)
-            if part.type != "tool_use":
-                continue
-            thread.tools[part.id] = part.name
-            if part.name in _NAMING_TOOLS:
-                self._reader.listings.note_call(part.name, as_object(part.decoded().get("input")))
-            elif part.name.startswith("mcp__"):
-                self._reader.listings.note_call(part.name, {})
+            if part.type == "tool_use":
+                thread.tools[part.id] = part.name
         row.calls = tuple(thread.tools.values())
 
 
@@ -251,8 +245,7 @@ def scan(
         if keep:
             keep(row.id, step)
     counts = {"records": reader.records, "torn_lines": reader.torn, "unknown_records": reader.unknown}
-    used = sorted(thing.encode(errors="replace").decode() for thing in reader.listings.used)
-    return Recorded(scanning.take_rows(), reader.subscription, reader.listings.sizes, used, counts)
+    return Recorded(scanning.take_rows(), reader.subscription, reader.listings.sizes, reader.uses.marks, counts)
 
 
 def fullest(rows: Iterable[Row]) -> list[Row]:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
+from cachelane.core import CacheLaneError
 from cachelane.installer import edits, install
 from cachelane.installer.document import all_or_nothing
 from cachelane.store import files, paths
@@ -16,8 +17,22 @@ def _record_path() -> str:
     return paths.claude(*paths.TUNING_RECORD)
 
 
+def _install_record() -> edits.Record | None:
+    try:
+        return install.read_record()
+    except CacheLaneError:  # a damaged one is for `install` to report
+        return None
+
+
+def _share_containers(giver: edits.Record, taker: edits.Record) -> None:
+    """`install` and `tune` write into the same sections. Whichever is taken back last removes the empty ones."""
+    taker.created += [place for place in giver.created if place[0] == "settings" and place not in taker.created]
+
+
 def apply(settings: dict[str, Any]) -> list[str]:
     with install.editing(_record_path()) as edit:
+        if installed := _install_record():
+            _share_containers(installed, edit.record)
         edit.merge(settings)
         if not (changed := edits.differences(edit)):
             return ["Your settings already say all of this."]
@@ -38,6 +53,9 @@ def undo() -> list[str]:
     with install.editing(_record_path()) as edit:
         edit.remove_values()
         changed = edits.differences(edit)
+        if installed := _install_record():
+            _share_containers(edit.record, installed)
+            files.write_json(install.record_path(), asdict(installed))
         install.save_or_remove(edit)
         files.remove(_record_path())
     with suppress(OSError):

@@ -19,6 +19,8 @@ import msgspec
 
 from cachelane.core import VERSION, CacheLaneError
 from cachelane.core.models import ModelTable
+from cachelane.formats import transcript, uses
+from cachelane.formats.listings import AGENT
 from cachelane.history import backlog, recorded, sources, workers
 from cachelane.history.recorded import Row
 from cachelane.reports.grouping import grouped
@@ -28,6 +30,7 @@ from cachelane.store.scope import FOREVER, Scope
 
 CONTEXT_PARTS = "fixed_prefix", "tool_results", "thinking", "rest"
 MOST_TOOLS = 20
+_CLOUDS_BY_REPLY_ID = {"msg_bdrk_": "Bedrock", "msg_vrtx_": "Vertex"}
 _WORTH_SHARING_BYTES = 4 << 20
 _CLOCK_SLACK = 5  # seconds by which the plugin's time for a request may be later than the transcript's
 
@@ -38,6 +41,9 @@ class Past(msgspec.Struct):
     requests: int
     last_at: float
     model: str  # of its main thread, at the end
+    effort: str  # likewise, if it was recorded
+    cloud: str  # if its replies show one
+    folder: str
     listed: dict[str, int]  # the things that fill every request, and their characters
     tools: dict[str, tuple[int, int, float]]  # calls, their results' tokens, and what carrying those cost
     context: tuple[int, ...]  # the tokens of each of CONTEXT_PARTS, over all its requests
@@ -45,7 +51,7 @@ class Past(msgspec.Struct):
 
 class _Digest(msgspec.Struct):
     sessions: dict[str, Past]
-    used: list[str]
+    used: set[int]
     counts: dict[str, int]
 
 
@@ -60,7 +66,7 @@ class Replay(NamedTuple):
 class History:
     sessions: dict[str, Past] = field(default_factory=dict)
     replays: dict[str, bytes] = field(default_factory=dict)
-    used: set[str] = field(default_factory=set)
+    used: set[int] = field(default_factory=set)  # as `uses.mark` gives them
     counts: Counter[str] = field(default_factory=Counter)
 
 
@@ -92,6 +98,10 @@ def jobs(db: Connection, found: list[str], times: Scope) -> list[Job]:
     return made
 
 
+def cloud_of(rows: list[Row]) -> str:
+    return next((cloud for start, cloud in _CLOUDS_BY_REPLY_ID.items() if rows and rows[-1].id.startswith(start)), "")
+
+
 def context_of(row: Row) -> tuple[int, int, int, int]:
     """The tokens of each of CONTEXT_PARTS. Only the whole is reported, so the parts are estimates."""
     fixed = min(row.opening, row.context)
@@ -101,7 +111,21 @@ def context_of(row: Row) -> tuple[int, int, int, int]:
     return fixed, results, thinking, row.context - fixed - results - thinking
 
 
-def _past(rows: list[Row], listed: dict[str, int]) -> Past:
+class _Circumstances:
+    """What a transcript says of each reply, beyond its row."""
+
+    def __init__(self) -> None:
+        self.efforts: dict[str, str] = {}
+        self.folders: dict[str, str] = {}
+
+    def note(self, row_id: str, step: transcript.Step) -> None:
+        if isinstance(step.first.effort, str):
+            self.efforts[row_id] = step.first.effort
+        if step.first.cwd:
+            self.folders[row_id] = step.first.cwd
+
+
+def _past(rows: list[Row], listed: dict[str, int], circumstances: _Circumstances) -> Past:
     results = grouped((result for row in rows for result in row.new_results), lambda result: result[0])
     tools = {
         tool: (len(each), sum([one[1] for one in each]), sum([one[2] for one in each]))
@@ -112,6 +136,9 @@ def _past(rows: list[Row], listed: dict[str, int]) -> Past:
         requests=len([row for row in rows if row.context]),
         last_at=rows[-1].at,
         model=last.model,
+        effort=circumstances.efforts.get(last.id, ""),
+        cloud=cloud_of(rows),
+        folder=circumstances.folders.get(rows[0].id, ""),
         listed=listed,
         tools=tools,
         context=tuple(map(sum, zip(*map(context_of, rows), strict=True))),
@@ -119,15 +146,18 @@ def _past(rows: list[Row], listed: dict[str, int]) -> Past:
 
 
 def _read(models: ModelTable, replay: Replay | None, job: Job) -> tuple[bytes, bytes]:
-    read = [sources.read(path, models) for path in job.paths]
+    circumstances = _Circumstances()
+    read = [sources.read(path, models, keep=circumstances.note) for path in job.paths]
     rows = recorded.fullest(row for one in read for row in one.rows)
     rows = [row for row in rows if max(job.began_at, job.since) <= row.at < job.until]
     main = next((one for one in read if any(not row.agent for row in one.rows)), None)
     counts = sum((Counter(one.counts) for one in read), Counter[str]())
-    digest = _Digest({}, sorted({thing for one in read for thing in one.used}), dict(counts))
+    used = {thing for one in read for thing in one.used}
+    used.update(uses.mark(AGENT, transcript.agent_type(path)) for path in job.paths)
+    digest = _Digest({}, used, dict(counts))
     replays = {}
     for session, its_rows in grouped(rows, lambda row: row.session).items():
-        digest.sessions[session] = _past(its_rows, main.listed if main else {})
+        digest.sessions[session] = _past(its_rows, main.listed if main else {}, circumstances)
         if replay:
             replays[session] = replay.play(its_rows, (main or read[0]).subscription)
     return msgspec.msgpack.encode(digest), msgspec.msgpack.encode(replays)

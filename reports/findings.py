@@ -42,7 +42,7 @@ def _costs(found: dict[str, Any]) -> Iterator[Finding]:
         headline = f"{_amount(row['usd'], found)} went on carrying the output of {row['tool']} through later requests."
         yield Finding(row["usd"], headline, "CacheLane sets old output aside; so does /clear between two tasks.")
     if agents := sum(row["usd"] or 0 for row in found["by_agent_type"]):
-        action = "`cachelane tune` shows what a smaller model for them could spare."
+        action = "`cachelane tune` shows the most that a smaller model for them could spare."
         yield Finding(agents, f"{_amount(agents, found)} went on sub-agents.", action)
 
 

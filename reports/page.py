@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from cachelane.core import CacheLaneError, words
 from cachelane.core.models import ModelTable
-from cachelane.reports import charts, contents, findings, tables
+from cachelane.reports import advice_words, charts, contents, findings, tables
 from cachelane.store import explain, limits, paths, stats
 from cachelane.store.database import DAY
 from cachelane.store.scope import Scope
@@ -30,6 +30,7 @@ class Report(NamedTuple):
     findings: Sequence[findings.Finding] = ()
     verdict: str = ""
     advice: Sequence[dict[str, Any]] = ()
+    caveats: Sequence[str] = ()
 
 
 def session_charts(
@@ -107,7 +108,8 @@ def audited(found: dict[str, Any], of_a_session: list[charts.Chart]) -> Report:
         tables=tables.of_bill(found, most_days=None),
         findings=findings.of(found),
         verdict=replay["verdict"] if replay else "",
-        advice=[change | {"worth": words.worth(change, found["advice_currency"])} for change in found["advice"]],
+        advice=[change | {"worth": advice_words.worth(change, found["advice_currency"])} for change in found["advice"]],
+        caveats=advice_words.caveats(found["advice"]),
     )
 
 

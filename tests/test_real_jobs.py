@@ -111,6 +111,7 @@ def on_the_wire(claude, mock):
         "agents": b"- statusline-setup" not in main.raw,
         "subagent-model": "haiku" in sub.json["model"],
         "effort": main.json["output_config"]["effort"] == "low",
+        "model": "sonnet" in main.json["model"],
         "window": is_compacted(claude, mock),
         "suggestions": not is_suggested(claude, mock),
     }

@@ -7,7 +7,7 @@ from tests.helpers import cli, cli_json, edit, read, write_settings
 from tests.test_audit import slow_day
 from tests.transcripts import Transcript
 
-ABOUT = "Does things. " * 150
+ABOUT = "Does things. " * 2000
 
 
 def wasteful_history(sessions=5):
@@ -19,12 +19,12 @@ def wasteful_history(sessions=5):
             {
                 "type": "agent_listing_delta",
                 "addedTypes": ["statusline-setup", "Explore"],
-                "addedLines": [ABOUT * 2] * 2,
+                "addedLines": [ABOUT] * 2,
             },
-            {"type": "instructions", "files": [{"path": "/work/app/CLAUDE.md", "content": ABOUT * 8}]},
+            {"type": "instructions", "files": [{"path": "/work/app/CLAUDE.md", "content": ABOUT * 2}]},
         ):
             recorded.add("attachment", attachment=attachment)
-        tools = [{"name": f"mcp__{name}__a", "description": ABOUT * 3} for name in ("idle", "cachelane")]
+        tools = [{"name": f"mcp__{name}__a", "description": ABOUT} for name in ("idle", "cachelane")]
         recorded.add("api-request-shape", shapeHash="h", shape={"tools": tools})
         recorded.add("user", message={"role": "user", "content": "<command-name>/used</command-name>"})
         for _ in range(18):
@@ -41,20 +41,19 @@ def history():
     wasteful_history()
 
 
-FREE = {
-    "promptCacheTtl": "1h",
-    "subagentPromptCacheTtl": "1h",
-    "skillOverrides": {"dataviz": "name-only"},
-    "permissions": {"deny": ["mcp__idle", "Agent(statusline-setup)"]},
-}
+FREE = {"promptCacheTtl": "1h", "subagentPromptCacheTtl": "1h"}
 
 
-def test_changes_come_in_two_groups_each_with_its_worth():
+def test_changes_come_largest_first_each_with_a_saving_or_a_ceiling():
     found = cli_json("tune", "--settings-only")
     assert found["settings"] == FREE and found["saved_share"] > 0.3 and found["currency"] == "usd"
     calls = {change["name"]: change for change in found["changes"] if change["group"] == "your call"}
-    assert calls.keys() == {"window", "subagent-model", "suggestions", "effort", "memory"}
-    assert all(change["trade_off"] and (change["saved_share"] or change["share_at_stake"]) for change in calls.values())
+    assert {name for name in calls if calls[name]["saved_share"]} == {"window", "skills", "mcp", "agents"}
+    ceilings = {name for name in calls if calls[name]["ceiling_share"]}
+    assert ceilings == {"model", "subagent-model", "suggestions", "effort", "memory"}
+    assert all(change["trade_off"] for change in calls.values())
+    gains = [change["saved_share"] or change["ceiling_share"] for change in found["changes"]]
+    assert gains == sorted(gains, reverse=True) and gains[-1] >= 0.01
     assert cli_json("audit")["advice"] == found["changes"] and not Path(paths.claude("settings.json")).exists()
 
 
@@ -67,12 +66,12 @@ def test_undo_takes_back_exactly_what_was_written_and_keeps_later_edits():
     settings = write_settings({"promptCacheTtl": "5m", "permissions": {"deny": ["Bash(rm:*)"]}})
     before = settings.read_bytes()
     cli("tune", "--apply")
-    cli("tune", "--apply", "window", "suggestions")
+    cli("tune", "--apply", "window", "suggestions", "mcp", "model")
     assert read(settings).items() >= {"promptCacheTtl": "1h", "autoCompactWindow": 200_000}.items()
     assert cli_json("tune")["settings"] == {}
     assert "promptSuggestionEnabled" in cli("tune", "--undo")
     assert settings.read_bytes() == before and "nothing" in cli("tune", "--undo")
-    cli("tune", "--apply")
+    cli("tune", "--apply", "mcp")
     edit(settings, lambda data: (data["permissions"]["deny"].append("mine"), data.update(subagentPromptCacheTtl="5m")))
     cli("tune", "--undo")
     assert read(settings) == {
@@ -89,6 +88,18 @@ def test_an_uninstall_and_an_undo_leave_each_other_alone(config):
     assert read(paths.claude("settings.json")) == FREE
     cli("tune", "--undo")
     assert not Path(paths.claude("settings.json")).exists()
+
+
+@pytest.mark.parametrize("first", ["install", "tune"])
+@pytest.mark.parametrize("before", [None, {"theme": "dark"}])
+def test_nothing_is_left_when_the_first_to_come_is_the_first_to_go(config, first, before):
+    settings = Path(paths.claude("settings.json"))
+    if before:
+        write_settings(before)
+    commands = [["install"], ["tune", "--apply", "mcp"], ["uninstall"], ["tune", "--undo"]]
+    for number in (0, 1, 2, 3) if first == "install" else (1, 0, 3, 2):
+        cli(*commands[number])
+    assert (read(settings) if settings.exists() else None) == before
 
 
 def test_a_wrong_name_or_model_is_refused():
