@@ -164,8 +164,11 @@ class Adviser:
             if change.group == FREE or is_named:
                 chosen.append(change)
         settings: dict[str, Any] = {}
+        has_new_model = any(change.name == "model" for change in chosen)
         for change in chosen:
             merge(settings, change.settings)
+            if has_new_model:
+                merge(settings, change.settings_with_new_model)
         saved = self._replayed_bill - self._replayed(chosen)
         return {
             "currency": "quota" if self.in_quota else "usd",

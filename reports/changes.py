@@ -48,6 +48,7 @@ class Change:
     trade_off: str = ""  # none if it costs nothing
     items: Sequence[str] = ()  # which can be named one by one
     obstacle: str = ""  # that holds in every session
+    settings_with_new_model: dict[str, Any] = field(default_factory=dict)  # too, if the main model changes with it
     # What a replay can vary:
     ttl: int = 0
     sub_agent_ttl: int = 0
@@ -97,9 +98,8 @@ class Candidates:
         yield from self._agents(named.get("agents", ()))
         yield from self._window()
         yield from self._sub_agent_model()
-        cheaper = list(self._main_model())
-        yield from cheaper
-        yield from self._effort(moves_model=bool(cheaper) and "model" in named)
+        yield from self._main_model()
+        yield from self._effort()
         yield from self._suggestions()
         yield from self._memory()
 
@@ -273,7 +273,7 @@ class Candidates:
         most = self._current.get("maxEffortLevel")
         return str(most) if level and most in _EFFORTS and _is_above(level, most) else level
 
-    def _effort(self, *, moves_model: bool) -> Iterator[Change]:
+    def _effort(self) -> Iterator[Change]:
         now = self._effort_now()
         if now in ("", "low"):
             return
@@ -288,16 +288,13 @@ class Candidates:
             if lower == "low":
                 ceilings = [work.output.capped(work.cost * _MOST_SPARED_BY_LOW_EFFORT) for work in works]
             stakes[session] = _stake(works, ceilings)
-        models = [self.model]
-        if moves_model:
-            models.append(bare_id(self.aliases.resolve(CHEAPER[family(self.model)])))
-        basis = (
-            "Others measured 0 to 7% less." if lower == "low" else "The figure is all of its output, in as many steps."
-        )
+        cheaper = bare_id(self.aliases.resolve(CHEAPER.get(family(self.model), self.model)))
+        basis = "Others measured 0 to 7% less." if lower == "low" else "The figure is all of its output."
         yield Change(
             name="effort",
             title=f"Run {self.model} at {lower} effort in place of {now}",
-            settings={"modelSettings": {model: {EFFORT: lower} for model in models}},
+            settings={"modelSettings": {self.model: {EFFORT: lower}}},
+            settings_with_new_model={"modelSettings": {cheaper: {EFFORT: lower}}},
             trade_off=f"The model thinks less, which suits routine work and not hard problems. {basis}",
             stakes=stakes,
         )

@@ -170,7 +170,7 @@ def test_what_only_looks_like_a_mention_is_not_kept_on_disk():
 def test_no_figure_is_above_what_the_work_cost(model):
     delegating_history()
     paid = sum(row["usd"] for row in cli_json("audit", "--no-replay")["by_agent_type"])
-    change = advice(*model)["subagent-model"]
+    change = advice(*model, env={"CLAUDE_CODE_SUBAGENT_PROMPT_CACHE_TTL": "5m"})["subagent-model"]
     assert 0.9 * paid < (change["usd"] or change["ceiling_usd"]) <= paid + 1e-6
 
 
@@ -251,6 +251,13 @@ def test_effort_comes_down_from_where_it_is(model, fields, settings, advised):
     write_settings(settings)
     found = cli_json("tune", "--apply", "effort")["settings"].get("modelSettings", {})
     assert {name: entry["effortLevel"] for name, entry in found.items()} == advised
+
+
+@pytest.mark.parametrize("is_pinned", [False, True])
+def test_effort_follows_a_change_of_model_only_if_that_is_made(is_pinned):
+    delegating_history()
+    cli("tune", "--apply", "model", "effort", env={"ANTHROPIC_MODEL": "opus"} if is_pinned else {})
+    assert ("model" in written()) == ("claude-sonnet-5-6" in written()["modelSettings"]) == (not is_pinned)
 
 
 def test_the_window_replaces_larger_ones_that_autocompact_saved_and_undo_puts_them_back():
