@@ -4,19 +4,23 @@ import os
 import sys
 import tempfile
 
-from benchmarks import commands, proxy, recall, shrinkers
+from benchmarks import client, commands, proxy, recall, shrinkers, weeks
 from tests.helpers import HOME_VARIABLES
 
+RECORDED = os.environ.get("RECORDED_SESSIONS")  # a folder of transcripts
 BENCHMARKS = {
     "first-byte": proxy.first_byte,
     "streams": proxy.streams,
     "memory": proxy.memory,
+    "client": client.added_time,
     "hooks": commands.hooks,
     "prune": commands.prune,
     "queries": commands.queries,
     "history": commands.history,
     "audit": commands.audit,
     "limits": commands.limits,
+    "pace": weeks.pace,
+    "forecast": lambda: weeks.forecast(RECORDED),
     "tune": commands.tune,
     "rollup": commands.rollup,
     "expand": commands.expand,

@@ -21,6 +21,7 @@ from cachelane.planner.view import View
 
 _SLOW_TOOLS = frozenset({"Agent", "Task", "TaskOutput", "Workflow", "AskUserQuestion", "ExitPlanMode"})
 _MOST_THREADS = 500
+_MOST_PROXIED_REPLIES = 256
 
 
 class Books:
@@ -30,7 +31,7 @@ class Books:
         self.state = state
         self.client = state.client
         self.view = View(knowledge, state, {})
-        self._proxied: deque[tuple[int, int, int]] = deque(maxlen=256)
+        self._proxied: deque[tuple[int, int, int]] = deque(maxlen=_MOST_PROXIED_REPLIES)
 
     def thread(self, agent: str) -> Thread:
         threads = self.state.threads
@@ -185,8 +186,8 @@ class Books:
         seconds = observed.at - thread.baseline.context.at
         size = observed.billed.context
         kept = min(size, thread.baseline.real)
-        short = terms.request(size, kept if seconds <= FIVE_MINUTES else 0)
-        long = terms._replace(ttl=ONE_HOUR).request(size, kept if seconds < ONE_HOUR else 0)
+        short = terms.request(size, read=kept if seconds <= FIVE_MINUTES else 0)
+        long = terms._replace(ttl=ONE_HOUR).request(size, read=kept if seconds < ONE_HOUR else 0)
         gain = thread.long_tier_gain + in_input_tokens(short - long)
         is_worth_mentioning = gain > tuning.LONG_TIER_ADVICE
         thread.long_tier_gain = None if is_worth_mentioning else gain

@@ -33,7 +33,8 @@ from cachelane.planner.state import MAIN, Thread
 
 _HELP = (
     "/cachelane shows what runs here, and your limits. For this session, `/cachelane keep` stops pruning and "
-    "summaries, `/cachelane off` stops everything, and `/cachelane on` undoes both."
+    "summaries, `/cachelane off` stops everything, and `/cachelane on` undoes both. `/cachelane pace` slows "
+    "down only as much as your plan's limit needs, and `/cachelane pace off` ends that."
 )
 _MODE_REPLIES = {
     "on": "CacheLane works as usual in this session.",
@@ -103,7 +104,7 @@ class PluginHand:
         return WakeAt(soonest if soonest < math.inf else None)
 
     def _offer_output(self) -> OfferOutput:
-        return OfferOutput(shrinkers.LEAST_SAVING if self._view.config.shrinkers else None)
+        return OfferOutput(tuning.LEAST_SAVING if self._view.config.shrinkers else None)
 
     # The session and its turns
 
@@ -129,7 +130,7 @@ class PluginHand:
         config = self._view.config
         if not config.may_change_context or not config["tools.defer"]:
             return {}
-        outlook = self._view.outlook(MAIN, main, self._view.terms(main), tuning.HEAD, event.at)
+        outlook = self._view.outlook(MAIN, main, self._view.terms(main), size=tuning.HEAD, at=event.at)
         budget = self._view.budget(event.at)
         chosen = {}
         for tool in sorted(defer.RARE_TOOLS.keys() & event.tools.keys()):
@@ -218,9 +219,8 @@ class PluginHand:
 
     def _look_at_pause(self, agent: str, thread: Thread, event: events.Woke) -> list[Order]:
         view = self._view
-        if (
-            thread.is_proxied and agent in event.busy
-        ):  # the proxy knows of that request, and its reply brings the next wake-up
+        if thread.is_proxied and agent in event.busy:
+            # The proxy knows of that request, and its reply brings the next wake-up.
             thread.left_alone_until = event.at + thread.ttl
             return []
         if agent in event.busy or self._is_stale(agent, thread, event):

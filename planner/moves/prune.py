@@ -26,8 +26,6 @@ from cachelane.planner.protection import PROTECTED_TOOLS, Protection
 from cachelane.planner.shrinkers import Cut
 from cachelane.planner.state import Plan
 
-STUB_TOKENS = 70
-
 
 class Rates(NamedTuple):
     """For sorting candidates quickly. The batch that they give is then priced as a whole."""
@@ -107,7 +105,7 @@ class Pruner:
         for use in self._prompt.uses:
             shrunk = self._effect.results.get(use.result)
             size = self._prompt.blocks[use.result].tokens if shrunk is None else text_tokens(len(shrunk))
-            freed = size - STUB_TOKENS - referenced[use.id]
+            freed = size - tuning.STUB_TOKENS - referenced[use.id]
             if freed <= 0 or use.id in pruned or protection.passing_reason(use):
                 continue
             if not protection.lasting_reason(use, singly=True):
@@ -190,9 +188,9 @@ def stub(prompt: Prompt, use: Use) -> Decision:
     result = prompt.blocks[use.result]
     lines = result.text.count("\n") + 1
     attachments = sum(part != "text" for part in result.parts)
-    summary = f"{use.tool} {call.path or 'output'}, {lines} lines" + (
-        f", {attachments} attachments" if attachments else ""
-    )
+    summary = f"{use.tool} {call.path or 'output'}, {lines} lines"
+    if attachments:
+        summary += f", {attachments} attachments"
     note = (
         f'[Pruned to save tokens: {summary}. The source is intact. cachelane_expand(block_id="{use.id}") returns it.]'
     )
@@ -202,7 +200,7 @@ def stub(prompt: Prompt, use: Use) -> Decision:
         cuts.append((at, reminder.start(), f"{note}\n" if not cuts else "\n"))
         at = reminder.end()
     cuts.append((at, len(result.text), "" if cuts else note))
-    return Decision(STUB, use.id, sha(result.text), [cuts])
+    return Decision(STUB, use.id, source=sha(result.text), stages=[cuts])
 
 
 def with_batch(effect: Effect, prompt: Prompt, batch: Batch) -> Frozen:
@@ -215,7 +213,7 @@ def with_batch(effect: Effect, prompt: Prompt, batch: Batch) -> Frozen:
 
 def _refetch(request: PendingRequest) -> Bill:
     outlook = request.outlook
-    return outlook.terms.request(outlook.size, outlook.size, output=tuning.REREAD_OUTPUT) + outlook.nuisance(1)
+    return outlook.terms.request(outlook.size, read=outlook.size, output=tuning.REREAD_OUTPUT) + outlook.nuisance(1)
 
 
 def best_batch(request: PendingRequest, live: list[Entry]) -> Batch | None:
