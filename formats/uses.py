@@ -14,9 +14,8 @@ from cachelane.formats.listings import AGENT, SERVER, SKILL, server_of
 if TYPE_CHECKING:
     from cachelane.formats.transcript import Part
 
-_ATTACHMENT = re.compile(
-    rb'"type": ?"(?:agent_mention|mcp_resource|invoked_skills|deferred_tools_record|queued_command)"'
-)
+# Not `deferred_tools_record`, which is also written for a server that merely starts late.
+_ATTACHMENT = re.compile(rb'"type": ?"(?:agent_mention|mcp_resource|invoked_skills|queued_command)"')
 _COMMAND = re.compile(r"(?:<command-name>/?|\A\s*/)([^<\s]{1,200})")
 _AGENT_MENTION = re.compile(r'@(?:agent-([\w:.-]{1,200})|"([^"\n]{1,200}) \(agent\)")')
 _RESOURCE_MENTION = re.compile(r'@(?:"([^"\n]{1,200}?)|([\w.:-]{1,200}?)):[\w+.-]{1,50}:/|@([\w.-]{1,200}):\S')
@@ -64,8 +63,6 @@ class Uses:
         self.note(SERVER, found.get("server"))
         for skill in as_objects(found.get("skills")):
             self.note(SKILL, skill.get("name"))
-        for tool in as_objects(found.get("entries")):
-            self._note_tool(str(tool.get("name")))
 
     def note(self, kind: str, name: Any) -> None:
         if name:

@@ -149,6 +149,14 @@ def test_use_of_any_kind_counts_also_in_a_sub_agent(name, use):
     assert {one for one in USES if one in gone} == USES.keys() - {name}
 
 
+def test_a_server_that_only_started_late_is_not_in_use():
+    listing_history()
+    late = Transcript("late")
+    late.add(**attaches("deferred_tools_record", entries=[{"name": "mcp__my_notes__find"}]))
+    save(late.turn())
+    assert "my_notes" in taken_away()
+
+
 def test_a_sub_agents_meta_file_counts_as_use():
     listing_history()
     path = save(Transcript("s0", agent="a").turn(), "s0/subagents/agent-a.jsonl")

@@ -11,14 +11,16 @@ from tests.test_advice import advice, delegating_history, listing_history, long_
 from tests.test_real_jobs import is_compacted
 
 
-@pytest.mark.parametrize("window", ["800k", "auto"])
+@pytest.mark.parametrize(("window", "is_installed"), [("800k", False), ("auto", False), ("800k", True)])
 @isolated
-def test_the_window_takes_effect_after_autocompact_and_undo_restores_it(claude, mock, window):
+def test_the_window_takes_effect_after_autocompact_and_undo_restores_it(claude, mock, window, is_installed):
     long_history()
+    if is_installed:
+        cli("install")
     claude.run(f"/autocompact {window}")
     before = claude.settings.read_bytes()
     assert read(claude.settings)["modelSettings"]
-    cli("tune", "--apply", "window")
+    cli("tune", "--settings-only", "--apply", "window")
     assert is_compacted(claude, mock)
     cli("tune", "--undo")
     assert claude.settings.read_bytes() == before and not is_compacted(claude, mock)
