@@ -173,24 +173,7 @@ def gain(amount: float, verbs: tuple[str, str] = ("saved", "lost")) -> str:
 def worth(change: dict[str, Any], currency: str) -> str:
     """What a change of settings saves, in the user's currency."""
     whole = "your quota" if currency == "quota" else "the bill"
-    if change["saved_share"] is None:
-        return f"{percent(change['share_at_stake'])} of {whole} is at stake"
     amount = "" if currency == "quota" else f"{dollars(abs(change['usd']))}, "
     return (
         f"{'saves' if change['saved_share'] >= 0 else 'costs'} {amount}{percent(abs(change['saved_share']))} of {whole}"
     )
-
-
-def change_lines(advice: dict[str, Any]) -> list[str]:
-    lines = []
-    group = ""
-    for change in advice["changes"]:
-        if change["group"] != group:
-            group = change["group"]
-            lines += ["", f"{group.capitalize()}:"]
-        lines.append(f"  {change['title']}: {worth(change, advice['currency'])}")
-        if change["trade_off"]:
-            lines.append(f"    {change['trade_off']}")
-        if change["settings"]:
-            lines.append(f"    `cachelane tune --apply {change['name']}`")
-    return lines
