@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 SESSION_HEADER = "Session", "Last turn", "Turns", "Hits", "Paid", "Saved", "Project", "Title"
 MOST_SESSIONS = 20
-_AT_API_PRICES = "* At API prices: a subscription covered it."
+_AT_API_PRICES = "* At API prices: a subscription covered it, but for any extra usage that `cachelane limits` shows."
 _MOST_ROWS = 5
 
 

@@ -27,7 +27,7 @@ AVOIDABLE = {
 COLUMNS = (
     *("person", "day", "project", "model", "session", "requests", "pings", "unpriced_requests", "input", "cache_read"),
     *("cache_write_5m", "cache_write_1h", "output", "paid_usd", "saved_usd", *AVOIDABLE, "other_rebuild_usd"),
-    *("api_equivalent", "yyyymmdd", "rows_in_file", "format"),
+    *("api_equivalent", "extra_usage_usd", "yyyymmdd", "rows_in_file", "format"),
 )
 _TEXTS = "person", "project", "model", "session"
 # What a spreadsheet would run, or turn into a number, a date or a truth value.
@@ -58,9 +58,9 @@ class Line(msgspec.Struct, gc=False):
     model_switch_usd: Dollars
     changed_prefix_usd: Dollars
     format: Literal["cachelane-1", "cachelane-2"]
-    api_equivalent: Annotated[int, msgspec.Meta(ge=0, le=1)] | None = (
-        None  # 1 where a subscription covered it; cachelane-1 does not say
-    )
+    # 1 where a subscription covered it, but for the extra usage. cachelane-1 has neither.
+    api_equivalent: Annotated[int, msgspec.Meta(ge=0, le=1)] | None = None
+    extra_usage_usd: Dollars = 0
 
 
 class _Cells(Line, array_like=True, gc=False):
@@ -68,7 +68,7 @@ class _Cells(Line, array_like=True, gc=False):
 
 
 _FORMAT_CELL = Line.__struct_fields__.index("format")
-_DOLLARS = slice(Line.__struct_fields__.index("paid_usd"), _FORMAT_CELL)
+_NEWER_COLUMNS = "api_equivalent", "extra_usage_usd"
 
 
 def is_csv(path: str) -> bool:
@@ -101,7 +101,9 @@ def _from_csv(text: str) -> Iterator[Line]:
         if any(row) and "".join(row).strip()
     ] or [[]]
     header = [name.strip().lower() for name in header]
-    names = [name for name in Line.__struct_fields__ if name in header or name != "api_equivalent"]
+    is_newer = any(name in header for name in _NEWER_COLUMNS)
+    names = [name for name in Line.__struct_fields__ if is_newer or name not in _NEWER_COLUMNS]
+    dollars = [place for place, name in enumerate(names) if name.endswith("_usd") and delimiter != ","]
     if missing := [name for name in names if name not in header]:
         raise ValueError(f"it is not a CacheLane export, or it has lost the column {missing[0]}")
     pick = itemgetter(*map(header.index, names))
@@ -109,8 +111,8 @@ def _from_csv(text: str) -> Iterator[Line]:
         try:
             cells = [*pick(row)]
             cells[_FORMAT_CELL] = cells[_FORMAT_CELL].strip()
-            if delimiter != ",":
-                cells[_DOLLARS] = [cell.replace(",", ".") for cell in cells[_DOLLARS]]
+            for place in dollars:
+                cells[place] = cells[place].replace(",", ".")
             line = msgspec.convert(cells, _Cells, strict=False)
         except IndexError:
             raise ValueError(f"row {number} is cut short") from None

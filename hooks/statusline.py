@@ -13,13 +13,12 @@ from cachelane.store.scope import Scope
 
 
 def _keep(session: str, given: list[readings.Reading], now: float) -> None:
-    """Claude Code redraws an idle window with the readings that it had. Only a change shows that they are new."""
     told = database.read(lambda db: limits.own_meter(db).last_told(session))
-    if told == {reading.kind: reading.percent for reading in given}:
+    if all(told.get(reading.kind) == reading.percent for reading in given):
         return
     writer = database.Writer(timeout=0.2)
     try:
-        writer.write(lambda db: limits.own_meter(db).add(session, given, now, is_fresh=bool(told)))
+        writer.write(lambda db: limits.own_meter(db).add_redrawn(session, given, now))
     except (sqlite3.Error, OSError):
         pass  # the next refresh brings it again
     finally:

@@ -227,7 +227,7 @@ class Choices:
 
     quiet: str = ""  # a hash of the switches for suggestions and recaps
     effort: str = ""
-    effort_commands: int = 0  # how often `/effort` was run
+    chose_effort: bool = False  # by `/effort`, since the last prompt
 
 
 @dataclass(slots=True)

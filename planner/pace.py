@@ -20,6 +20,7 @@ class Forecast(NamedTuple):
     at_reset: float  # at the present pace
     starts_at: float
     resets_at: float
+    models: str = ""  # the family that it is for, or empty for all
 
 
 class Shares(NamedTuple):
@@ -36,14 +37,21 @@ class Pace:
     kind: str = ""  # of the window that called for it
     used: float = 0  # of that window, then
     until: float = 0  # its reset
-    effort: str = ""  # that the user had chosen, before any was lowered
-    announced: list[str] = field(default_factory=list)
-    overruled: list[str] = field(default_factory=list)  # by the user, for the rest of that window
+    models: str = ""  # the family that the steps are for, or empty for all
+    efforts: dict[str, str] = field(default_factory=dict)  # by model: the user's, before any was lowered
+    overruled: list[str] = field(default_factory=list)  # by the user
+    overruled_until: float = 0  # the reset of the last window that was short meanwhile
     in_force: list[str] = field(default_factory=list)
 
     @property
     def steps(self) -> list[str]:
         return [step for step in STEPS[: self.level] if step not in self.overruled]
+
+    @property
+    def _room(self) -> int | None:
+        """By how many levels the user's effort can come down; None while it is not known."""
+        levels = [EFFORTS.index(effort) if effort in EFFORTS else 0 for effort in self.efforts.values()]
+        return max(levels, default=None)
 
     def lowered(self, effort: str) -> str:
         if LOWER_EFFORT not in self.steps or effort not in EFFORTS:
@@ -53,11 +61,11 @@ class Pace:
     def overrule(self, step: str) -> None:
         if step in self.steps:
             self.overruled.append(step)
+            self.overruled_until = max(self.overruled_until, self.until)
 
     def relief(self, level: int, shares: Shares) -> float:
         """The share of the quota that the steps up to this level are expected to spare."""
-        room = EFFORTS.index(self.effort) if self.effort in EFFORTS else 0
-        efforts = min(room, max(0, level - _FIRST_EFFORT_LEVEL + 1))
+        efforts = min(self._room or 0, max(0, level - _FIRST_EFFORT_LEVEL + 1))
         spared = {
             QUIET: tuning.QUIET_RELIEF,
             SMALL_READERS: tuning.READER_RELIEF * shares.readers,
@@ -68,39 +76,48 @@ class Pace:
     def _needed(self, forecast: Forecast, shares: Shares, limit: float) -> int:
         """The lowest level at which the window would end within the limit. The forecast is of the present level."""
         unpaced = (forecast.at_reset - forecast.used) / (1 - min(0.9, self.relief(self.level, shares)))
-        room = EFFORTS.index(self.effort) if self.effort in EFFORTS else 1
-        highest = min(_HIGHEST_LEVEL, _FIRST_EFFORT_LEVEL + max(1, room) - 1)
+        highest = min(_HIGHEST_LEVEL, _FIRST_EFFORT_LEVEL + (self._room or 1) - 1)
         fitting = (
             level for level in range(highest) if forecast.used + unpaced * (1 - self.relief(level, shares)) <= limit
         )
         return next(fitting, highest)
 
-    def _has_been_reset(self, forecasts: list[Forecast], at: float) -> bool:
-        has_fallen = any(one.kind == self.kind and one.used < self.used - tuning.RESET_DROP for one in forecasts)
-        return bool(self.kind) and (at >= self.until or has_fallen)
+    def _has_fallen(self, forecasts: list[Forecast]) -> bool:
+        return any(one.kind == self.kind and one.used < self.used - tuning.RESET_DROP for one in forecasts)
 
     def start_afresh(self) -> None:
         self.level = 0
         self.kind = ""
-        self.announced = []
         self.overruled = []
+
+    def _answer_to(self, short: list[Forecast]) -> None:
+        """The window that resets last, and one for every model before one for a single family."""
+        window = max(short, key=lambda one: (not one.models, one.resets_at))
+        if self.level and self.kind and not self.models and window.models:
+            return
+        self.kind = window.kind
+        self.used = window.used
+        self.until = window.resets_at
+        self.models = window.models
+        self.overruled_until = max(self.overruled_until, self.until) if self.overruled else 0
 
     def follow(self, forecasts: list[Forecast], shares: Shares, at: float, *, at_a_prompt: bool) -> None:
         """Goes up at once. Comes down only with room to spare, and not soon after a change: it must not flap."""
-        if self._has_been_reset(forecasts, at):
-            self.start_afresh()
         telling = [one for one in forecasts if one.used >= tuning.PACE_FROM_PERCENT]
         short = [one for one in telling if one.at_reset > 100]
-        worst = max(short, key=lambda one: (self._needed(one, shares, 100), one.resets_at), default=None)
-        wanted = self._needed(worst, shares, 100) if worst else 0
+        has_fallen = self._has_fallen(forecasts)
+        if has_fallen or at >= self.until:
+            self.kind = ""
+            self.level = self.level if short else 0
+        if at >= self.overruled_until or (has_fallen and not short):
+            self.overruled = []
+        if short:
+            self._answer_to(short)
+        wanted = max((self._needed(one, shares, 100) for one in short), default=0)
         most = max(self.level + 1, _FIRST_EFFORT_LEVEL) if at_a_prompt else max(self.level, _FIRST_EFFORT_LEVEL - 1)
-        if worst and min(wanted, most) > self.level:
+        if min(wanted, most) > self.level:
             self.level = min(wanted, most)
             self.changed_at = at
-            if worst.resets_at >= self.until or not self.kind:
-                self.kind = worst.kind
-                self.used = worst.used
-                self.until = worst.resets_at
         elif self.level:
             self._ease(telling, shares, at)
 

@@ -68,8 +68,8 @@ class Paced:
     steps: list[str] = field(default_factory=list)
     lowers_effort: bool = False
     quiet_choice: str = ""  # a hash of the switches for suggestions and recaps
-    effort: str = ""
-    effort_commands: int = 0
+    efforts: dict[str, str] = field(default_factory=dict)  # by model
+    announced: list[str] = field(default_factory=list)
     has_chosen_before: bool = False  # its effort was seen before any was lowered
 
 

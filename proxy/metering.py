@@ -14,7 +14,6 @@ from cachelane.core import CacheLaneError
 from cachelane.core.bill import Tariff
 from cachelane.core.pace import READ_ONLY_AGENTS
 from cachelane.core.turn import CHANGED_SETTINGS
-from cachelane.core.usage import count
 from cachelane.core.week import DAY
 from cachelane.planner import events
 from cachelane.planner.pace import Forecast, Pace, Shares
@@ -23,7 +22,7 @@ from cachelane.planner.state import Knowledge
 from cachelane.proxy.plugin import moment, text
 from cachelane.proxy.storage import Storage
 from cachelane.store import accounts, agents, consumers, files, limits, notices, pacing, readings
-from cachelane.store.meter import Meter, note_account
+from cachelane.store.meter import Meter, model_of, note_account
 from cachelane.store.readings import SEVEN_DAY, Reading
 
 
@@ -32,7 +31,9 @@ def _forecast(kind: str, window: dict[str, Any]) -> Forecast:
     at_reset = window["forecast_percent"]
     if at_reset is None:  # it is used up, so all that follows is beyond it
         at_reset = 2 * used
-    return Forecast(kind, used, at_reset, starts_at=window["starts_at"], resets_at=window["resets_at"])
+    return Forecast(
+        kind, used, at_reset, starts_at=window["starts_at"], resets_at=window["resets_at"], models=model_of(kind)
+    )
 
 
 def _forecasts(meter: Meter, now: float) -> tuple[list[Forecast], Shares]:
@@ -61,7 +62,7 @@ def _metered(raw: dict[str, Any], event: events.Told, account: str, answer: list
     choices = events.Choices(
         quiet=files.digest(repr(raw["quiet_choices"]))[:8] if "quiet_choices" in raw else "",
         effort=text(raw.get("chosen_effort")) if raw.get("role") == "main" else "",
-        effort_commands=count(raw.get("effort_commands")),
+        chose_effort=raw.get("chose_effort") is True,
     )
     causes = [order.turn.cause for order in answer if isinstance(order, events.Record)]
     return events.Metered(
@@ -80,7 +81,7 @@ class Metering:
         self._storage = storage
         self._knowledge = knowledge
         self._accounts: dict[str, tuple[object, str]] = {}  # by config folder, with the stamp of its state file
-        self._last: dict[str, list[Reading]] = {}  # by account
+        self._last: dict[str, object] = {}  # by account
         self._saved: dict[str, str] = {}  # each account's pace
 
     def account_of(self, raw: dict[str, Any]) -> str:
@@ -90,25 +91,30 @@ class Metering:
             self._accounts[folder] = stamp, accounts.of(folder)
         return self._accounts[folder][1]
 
-    def note_headers(self, session: str, given: list[Reading], at: float) -> None:
+    def note_headers(self, session: str, given: list[Reading], at: float, asked_at: float) -> None:
         """Only the hooks know whose login a request has."""
 
         def note(db: Connection) -> None:
             known = db.execute("SELECT account FROM sessions WHERE id = ?", (session,)).fetchone()
-            Meter(db, (known and known[0]) or accounts.current()).add(session, given, at)
+            Meter(db, (known and known[0]) or accounts.current()).add(session, given, at, asked_at)
 
         if given:
             self._gauge(given)
             self._storage.later(note)
 
-    async def _note_readings(self, session: str, account: str, given: list[Reading], at: float) -> list[events.Order]:
+    async def _note_readings(
+        self, session: str, account: str, given: list[Reading], raw: dict[str, Any], began_at: float
+    ) -> list[events.Order]:
         said: list[events.Order] = []
+        at = moment(raw.get("at"), began_at)
+        is_pacing = self._knowledge.config["pace.enabled"]
+        is_headless = raw.get("headless") is True
 
         def note(db: Connection) -> None:
             meter = Meter(db, account)
-            if meter.add(session, given, at):
+            if meter.add(session, given, at, asked_at=began_at):
                 self._knowledge.quota = Tariff(meter.fit.weights)
-            if notice := notices.take(meter, given, at, is_pacing=self._knowledge.config["pace.enabled"]):
+            if notice := notices.take(meter, at, is_pacing=is_pacing, is_headless=is_headless):
                 said.append(events.Notice(notice))
 
         await self._storage.now(note)
@@ -151,13 +157,14 @@ class Metering:
             return []
         account = self.account_of(raw)
         orders = []
-        has_news = bool(given) and given != self._last.get(account)
+        news = given, raw.get("headless")
+        has_news = bool(given) and news != self._last.get(account)
         if isinstance(event, events.Prompted):
             self._storage.later(lambda db: note_account(db, identity, account, event.at))
-        if has_news or any(reading.percent >= 100 for reading in given):
-            self._last[account] = given
+        if has_news or any(reading.percent >= 100 and reading.kind in readings.WINDOWS for reading in given):
+            self._last[account] = news
             self._gauge(given)
-            orders += await self._note_readings(identity, account, given, now)
+            orders += await self._note_readings(identity, account, given, raw, event.at)
         if isinstance(event, events.Prompted | events.Replied | events.Commanded):
             with suppress(CacheLaneError):  # without the store, the steps stay as they are
                 is_due = has_news or not isinstance(event, events.Replied)

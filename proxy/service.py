@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import json
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from sqlite3 import Connection
 from typing import TYPE_CHECKING, Any
@@ -106,12 +105,14 @@ class Service:
         except Unrouted as refusal:
             exchange.refuse(*refusal.args)
             return
-        on_headers: Callable[[Response], object] = lambda response: self._read_meters(head, response)  # noqa: E731
-        await Relay(exchange, head._replace(target=target), route, self.upstream, self.traffic).run(on_headers)
+        asked_at = self.clock.now()
 
-    def _read_meters(self, head: wire.RequestHead, response: Response) -> None:
-        if head.is_subscription:
-            self._metering.note_headers(head.session, readings.in_headers(response.headers), self.clock.now())
+        def read_meter(response: Response) -> None:
+            if head.is_subscription:
+                given = readings.in_headers(response.headers)
+                self._metering.note_headers(head.session, given, self.clock.now(), asked_at)
+
+        await Relay(exchange, head._replace(target=target), route, self.upstream, self.traffic).run(read_meter)
 
     async def on_plugin_event(self, raw: dict[str, Any]) -> dict[str, Any]:
         self.refresh()

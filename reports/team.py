@@ -34,7 +34,7 @@ def rows(db: Connection, person: str, since: float, *, hash_projects: bool) -> l
     sums = {name: f"sum({name})" for name in ("requests", "pings", *TOKEN_CLASSES)} | {
         "unpriced_requests": "sum(unpriced)"
     }
-    dollars = {name: name for name in ("paid_usd", "saved_usd")}
+    dollars = {name: name for name in ("paid_usd", "saved_usd")} | {"extra_usage_usd": "extra_usd"}
     dollars |= {name: f"rebuild_usd * (cause IN ({causes}))" for name, causes in listed.items()}
     dollars["other_rebuild_usd"] = f"rebuild_usd * (cause NOT IN ({', '.join(listed.values())}))"
     sums |= {name: f"round(total({part}), 6)" for name, part in dollars.items()}
@@ -105,11 +105,14 @@ def _total(lines: list[Line], name: str) -> Any:
 
 
 def _sums(lines: list[Line]) -> dict[str, Any]:
-    """What a subscription covered is no money that anyone paid or saved."""
+    """What a subscription covered is no money that anyone paid or saved. Its extra usage is."""
     billed = [line for line in lines if not line.api_equivalent]
     sums = {name: _total(lines, name) for name in ("requests", "unpriced_requests")}
     sums |= {name: _total(billed, name) for name in ("paid_usd", "saved_usd")}
-    sums["api_equivalent_usd"] = _total([line for line in lines if line.api_equivalent], "paid_usd")
+    on_a_plan = [line for line in lines if line.api_equivalent]
+    extra_usage = _total(on_a_plan, "extra_usage_usd")
+    sums["paid_usd"] = round(sums["paid_usd"] + extra_usage, 6)
+    sums["api_equivalent_usd"] = round(_total(on_a_plan, "paid_usd") - extra_usage, 6)
     if not sums["paid_usd"] and _total(billed, "unpriced_requests"):
         sums |= {"paid_usd": None, "saved_usd": None}
     return sums

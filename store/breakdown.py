@@ -8,7 +8,7 @@ from sqlite3 import Connection
 from cachelane.core import meter as weighing
 from cachelane.store import limits
 from cachelane.store.database import DAY, SLOT
-from cachelane.store.meter import ON_A_PLAN, WEIGHED
+from cachelane.store.metered import ON_A_PLAN, WEIGHED
 from cachelane.store.readings import FIVE_HOUR, WINDOWS
 from cachelane.store.scope import Scope
 from cachelane.store.stats import TOKENS
@@ -23,7 +23,7 @@ MAIN_THREAD = "main"
 _HOUR = 3600
 _KEYS = {"session": "session", "project": "session", "model": "model", "agent": "agent_type"}
 _SUMS = "requests", "pings", "unpriced", *TOKENS, "paid_usd", "saved_usd"
-_SUMS_ON_A_PLAN = "paid_usd", *WEIGHED
+_SUMS_ON_A_PLAN = "paid_usd", "extra_usd", *WEIGHED
 
 
 def _day(slot: int) -> str:
@@ -108,7 +108,7 @@ def _add_quota(db: Connection, scope: Scope, by: str, label_of: Callable[[Any], 
     quotas = {label: weighing.quota(weights, *(sums[name] for name in WEIGHED)) for label, sums in on_a_plan.items()}
     whole = sum(quotas.values()) or 1
     for label in on_a_plan.keys() & rows.keys():
-        rows[label]["api_equivalent_usd"] = round(on_a_plan[label]["paid_usd"], 6) + 0
+        rows[label]["api_equivalent_usd"] = round(on_a_plan[label]["paid_usd"] - on_a_plan[label]["extra_usd"], 6) + 0
         rows[label]["quota_share"] = round(quotas[label] / whole, 4)
 
 

@@ -8,7 +8,8 @@ from cachelane.core import meter as weighing
 from cachelane.core.meter import Weights
 from cachelane.store import readings
 from cachelane.store.database import SLOT
-from cachelane.store.meter import WEIGHED, Meter, model_of, on_account
+from cachelane.store.meter import Meter, model_of
+from cachelane.store.metered import WEIGHED, on_account
 from cachelane.store.readings import FIVE_HOUR, SEVEN_DAY
 from cachelane.store.scope import Scope
 

@@ -8,7 +8,8 @@ import time
 
 from cachelane.core import CacheLaneError
 from cachelane.store import files, paths
-from cachelane.store.meter import WEIGHED
+from cachelane.store.metered import SLOT as SLOT
+from cachelane.store.metered import WEIGHED
 
 TYPE_CHECKING = False  # typing is slow to import in the status line
 if TYPE_CHECKING:
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
 
 APPLICATION_ID = 0x434C414E  # "CLAN"; the older tool of the same name sets none
 DAY = 86400
-SLOT = 900  # every time zone's midnight falls between two quarter hours
 SET_ASIDE = ".set-aside-"
 
 # Each total, and what one row of `turns` adds to it.
@@ -37,6 +37,7 @@ TOTALS = {
     **{name: name for name in ("cost_units", "baseline_units")},
     "paid_usd": "coalesce(paid_usd, 0)",
     "saved_usd": "coalesce(saved_usd, 0)",
+    "extra_usd": "iif(is_extra, coalesce(paid_usd, 0), 0)",  # billed beyond a plan's limit
     "unpriced": "paid_usd IS NULL",
     "cache_drift": "drift_kind != ''",
     **{
@@ -49,7 +50,7 @@ TOTALS = {
 SLOT_SUMS = {
     "requests": "kind IN ('turn', 'side')",
     **{name: TOTALS[name] for name in ("pings", "input", "cache_read", "cache_write_5m", "cache_write_1h", "output")},
-    **{name: TOTALS[name] for name in ("paid_usd", "saved_usd", "unpriced")},
+    **{name: TOTALS[name] for name in ("paid_usd", "saved_usd", "extra_usd", "unpriced")},
     "rebuild_usd": "cause_usd",
     **WEIGHED,
 }
@@ -139,6 +140,10 @@ MIGRATIONS = [
     ALTER TABLE readings ADD COLUMN models TEXT NOT NULL DEFAULT '';
     DROP INDEX readings_by_kind;
     CREATE INDEX readings_by_account ON readings (account, kind, at);
+    ALTER TABLE turns ADD COLUMN is_extra INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE totals ADD COLUMN extra_usd NOT NULL DEFAULT 0;
+    ALTER TABLE slots ADD COLUMN extra_usd NOT NULL DEFAULT 0;
+    CREATE TABLE extra_spans (account TEXT, began_at REAL, ended_at REAL);
     CREATE TABLE prompts (account TEXT, at REAL, steps TEXT)
     """,
 ]

@@ -7,7 +7,7 @@ from sqlite3 import Connection, Row
 
 from cachelane.core.turn import Turn
 from cachelane.core.usage import TOKEN_CLASSES
-from cachelane.store import meter, recall
+from cachelane.store import metered, recall
 from cachelane.store.database import DAY, SLOT, SLOT_SUMS, TOTALS
 
 MOST_TURNS = 1_000_000
@@ -68,14 +68,14 @@ def count_new_turns(db: Connection, first: int, *, only_pings: bool = False) -> 
     db.execute(_SPANS, rows | {"only_pings": only_pings})
     earliest, latest = db.execute(f"SELECT min(at), max(at) {_SOME_TURNS}", rows).fetchone()
     if earliest is not None:
-        meter.recount(db, earliest, latest)
+        metered.note_turns(db, earliest, latest)
 
 
 def _remove_turn(db: Connection, known: Row) -> None:
     for statement in _TALLIES:
         db.execute(statement, {"sign": -1, "first": known["id"], "last": known["id"]})
     db.execute("DELETE FROM turns WHERE id = ?", (known["id"],))
-    meter.recount(db, known["at"], known["at"])
+    metered.recount(db, known["at"], known["at"])
 
 
 def note_session(db: Connection, session: str, workspace: str, transcript: str) -> None:

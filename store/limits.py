@@ -9,7 +9,7 @@ from cachelane.core import meter as weighing
 from cachelane.core import week
 from cachelane.core.week import DAY, HOUR, WEEK, Rhythm
 from cachelane.store import accounts, consumers, pacing, readings
-from cachelane.store.meter import Meter
+from cachelane.store.meter import LEFT_BY_A_RESET, Meter
 from cachelane.store.readings import FIVE_HOUR, SEVEN_DAY, WINDOWS
 
 TYPE_CHECKING = False  # typing is slow to import
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 PAST_WEEKS = 4  # that show a person's rhythm and usual week
 _PACE_SECONDS = {FIVE_HOUR: HOUR, SEVEN_DAY: 3 * DAY}  # the week's pace has to span some nights
-_LEFT_BY_A_RESET = 0.25  # of the last reading, at most
 _OTHER_FIELDS = "weights", "extra_usage", "pace", "note"  # of the report, beside the windows
 
 
@@ -31,7 +30,7 @@ def window_start(meter: Meter, last: Row) -> float:
     start = float((last["resets_at"] or last["at"]) - readings.length(last["kind"]))
     first = meter.first_of_its_run(last)
     before = meter.latest(last["kind"], first["at"] - 1e-3)
-    if before and first["percent"] < _LEFT_BY_A_RESET * before["percent"]:
+    if before and first["percent"] < LEFT_BY_A_RESET * before["percent"]:
         return max(start, float(before["at"]))
     return start
 
@@ -62,7 +61,15 @@ def _usual_week(meter: Meter, kind: str, past: list[tuple[float, float]], start:
     return points and points * sum([quota for _, quota in past]) / weeks
 
 
-def _used_today(meter: Meter, last: Row, start: float, now: float) -> float:
+def _risen_since(meter: Meter, rhythm: Rhythm, before: Row, morning: float, last: Row) -> float:
+    """The rise up to today's first reading may be from days of use elsewhere, so it is spread over the time between."""
+    for first in meter.select("*", "kind = :kind AND at > :at ORDER BY at, id LIMIT 1", kind=last["kind"], at=morning):
+        todays = rhythm.share(morning, first["at"]) / rhythm.share(before["at"], first["at"])
+        return float(last["percent"] - first["percent"] + todays * (first["percent"] - before["percent"]))
+    return 0.0
+
+
+def _used_today(meter: Meter, rhythm: Rhythm, last: Row, start: float, now: float) -> float:
     """Where the meter was not read before today, today's part of the tokens stands in."""
     morning = week.midnight(now)
     if start >= morning:
@@ -70,7 +77,7 @@ def _used_today(meter: Meter, last: Row, start: float, now: float) -> float:
     kind = last["kind"]
     first = meter.first_of_its_run(last)
     if first["at"] < morning and (before := meter.latest(kind, morning)):
-        return float(last["percent"] - before["percent"])
+        return _risen_since(meter, rhythm, before, morning, last)
     earlier, today = (
         sum([consumers.quota_of(weighing.PUBLISHED, row) for row in consumers.use(meter, kind, *span)])
         for span in ((start, morning), (morning, first["at"]))
@@ -87,7 +94,7 @@ def _weekly_outlook(meter: Meter, last: Row, start: float, now: float) -> dict[s
     rhythm = Rhythm(past)
     rise, since = _recent_rise(meter, last, start, now)
     rate = week.weekly_rate(rise, rhythm.share(since, now), _usual_week(meter, kind, past, start, used))
-    today = _used_today(meter, last, start, now)
+    today = _used_today(meter, rhythm, last, start, now)
     days = [
         {"day": time.strftime("%Y-%m-%d", time.localtime(week.midnight(now, number))), "percent": round(points, 1)}
         for number, points in enumerate(week.allowance(rhythm, used, today, now, (start, end)))

@@ -7,48 +7,25 @@ from sqlite3 import Connection, Row
 
 from cachelane.core import meter
 from cachelane.core.meter import Fit, Stretch
-from cachelane.store import readings
+from cachelane.store import metered, readings
 from cachelane.store.readings import FIVE_HOUR, SEVEN_DAY, WINDOWS, Reading
 
 TYPE_CHECKING = False  # typing is slow to import in the status line
 if TYPE_CHECKING:
     from typing import Any
 
-# What a row of `turns` weighs on the meter: its tokens, times its model's input price.
-WEIGHED = {
-    "written": "(input + cache_write_5m + cache_write_1h) * token_usd",
-    "read": "cache_read * token_usd",
-    "spoken": "output * token_usd",
-}
-ON_A_PLAN = "session IN (SELECT id FROM sessions WHERE subscription)"
 SAME_RESET = 600  # seconds by which a window's reset time may wander
 _STALE_DROP = 5  # points; a meter that falls by less is another window's old reading, and by more was reset
+LEFT_BY_A_RESET = 0.25  # of the last reading, at most; a meter that falls by less has a higher limit
 _STRETCH_POINTS = {FIVE_HOUR: 5, SEVEN_DAY: 2}
 _MOST_READINGS = 2500  # of the latest, that are fitted
 _LONGEST_REQUEST = 1800  # seconds
 _MODEL_FAMILIES = "opus", "sonnet", "haiku", "fable", "mythos"
 
 
-def on_account(account: str, moment: str) -> str:
-    """Whether a row was on this plan, in a query that joins `sessions`. What database 2 stored names no account."""
-    return f"subscription AND iif({moment} < account_since, earlier_account, sessions.account) IN ({account}, '')"
-
-
 def model_of(kind: str) -> str:
     """The family of models that a window is for, or empty for all."""
     return next((family for family in _MODEL_FAMILIES if family in kind), "")
-
-
-def recount(db: Connection, first: float, last: float) -> None:
-    """Turns between these times were recorded after the readings that they led to."""
-    sums = ", ".join(f"total({part})" for part in WEIGHED.values())
-    db.execute(
-        f"UPDATE readings SET ({', '.join(WEIGHED)}, requests) = (SELECT {sums}, count(*) FROM turns "
-        "CROSS JOIN sessions ON sessions.id = session WHERE turns.at > since AND turns.at <= readings.at "
-        f"AND instr(model, readings.models) AND {on_account('readings.account', 'turns.at')}) "
-        "WHERE at >= ? AND since < ?",
-        (first, last),
-    )
 
 
 def note_account(db: Connection, session: str, account: str, at: float) -> None:
@@ -74,7 +51,6 @@ class Meter:
         self.db = db
         self.account = account
         self._fit: Fit | None = None
-        self._extra_spans: list[tuple[float, float]] | None = None
 
     def select(self, columns: str, rest: str, **parameters: Any) -> list[Row]:
         query = f"SELECT {columns} FROM readings WHERE account IN (:account, '') AND {rest}"
@@ -109,7 +85,15 @@ class Meter:
             return False
         return bool(last["percent"] + _STALE_DROP < reading.percent <= before["percent"] + 1)
 
-    def _is_news(self, reading: Reading, at: float, *, is_fresh: bool) -> bool:
+    @staticmethod
+    def _is_a_reset(reading: Reading, last: Row, asked_at: float) -> bool:
+        """A lower reading may only be late: a slow reply brings the meter as it was when its request began."""
+        if reading.percent > last["percent"] - _STALE_DROP or (last["resets_at"] and not reading.resets_at):
+            return False
+        return bool(asked_at >= last["at"] or reading.percent < LEFT_BY_A_RESET * last["percent"])
+
+    def _is_news(self, reading: Reading, at: float, asked_at: float | None) -> bool:
+        is_fresh = asked_at is not None
         if 0 < reading.resets_at < at - SAME_RESET:
             return False
         last = self.latest(reading.kind)
@@ -123,7 +107,7 @@ class Meter:
             return False
         if reading.percent > last["percent"]:
             return bool(at >= self.first_of_its_run(last)["at"])
-        return bool(is_fresh and at >= last["at"] and reading.percent <= last["percent"] - _STALE_DROP)
+        return asked_at is not None and at >= last["at"] and self._is_a_reset(reading, last, asked_at)
 
     def _adopt_history(self) -> None:
         """A first reading shows that this login is a subscription, which an older transcript does not say."""
@@ -140,31 +124,52 @@ class Meter:
         row = self.db.execute("SELECT last_readings FROM sessions WHERE id = ?", (session,)).fetchone()
         return dict(json.loads(row[0])) if row and row[0] else {}
 
-    def add(self, session: str, given: list[Reading], at: float, *, is_fresh: bool = True) -> bool:
-        """Whether any was news. A reply's are fresh. Of others, `at` is only the latest that they can be from."""
+    def add_redrawn(self, session: str, given: list[Reading], at: float) -> None:
+        """Claude Code redraws an idle window with the readings that it had. Only a change shows that one is new."""
+        told = self.last_told(session)
+        changed = [reading for reading in given if told.get(reading.kind, reading.percent) != reading.percent]
+        self._add(session, [reading for reading in given if reading.kind not in told], at, asked_at=None)
+        self._add(session, changed, at, asked_at=at - _LONGEST_REQUEST)
+
+    def add(self, session: str, given: list[Reading], at: float, asked_at: float | None = None) -> bool:
+        """A reply's readings, and when its request began. Returns whether any was news."""
+        return self._add(session, given, at, asked_at or at)
+
+    def _add(self, session: str, given: list[Reading], at: float, asked_at: float | None) -> bool:
+        """Without `asked_at`, their age is not known."""
         db = self.db
         note_account(db, session, self.account, at - 1)
-        told = json.dumps({reading.kind: reading.percent for reading in given})
+        told = json.dumps(self.last_told(session) | {reading.kind: reading.percent for reading in given})
         db.execute(
             "UPDATE sessions SET subscription = max(subscription, ?), last_readings = ? WHERE id = ?",
             (readings.are_of_a_plan(given), told, session),
         )
         if readings.are_of_a_plan(given) and not self.is_of_a_plan:
             self._adopt_history()
-        news = [reading for reading in given if self._is_news(reading, at, is_fresh=is_fresh)]
+        news = [reading for reading in given if self._is_news(reading, at, asked_at)]
         for reading in news:
             last = self.latest(reading.kind)
             since = last["at"] if last and _continues(last, reading, at) else None
+            resets_at = reading.resets_at or (last["resets_at"] if last and since and at < last["resets_at"] else 0)
             taken_at = max(at, last["at"] if last else 0)
             db.execute(
                 "INSERT INTO readings (kind, percent, resets_at, at, since, account, told_by, models, written, read, "
                 "spoken, requests) VALUES (?, ?, ?, ?, ?, ?, ?, ?, 0, 0, 0, 0)",
-                (*reading, taken_at, since, self.account, session, model_of(reading.kind)),
+                (
+                    reading.kind,
+                    reading.percent,
+                    resets_at,
+                    taken_at,
+                    since,
+                    self.account,
+                    session,
+                    model_of(reading.kind),
+                ),
             )
         if news:
-            recount(db, at, 1e12)
+            metered.recount(db, at, 1e12)
             self._fit = None
-            self._extra_spans = None
+            self._note_extra_spans(at)
         return bool(news)
 
     # What they show
@@ -177,16 +182,29 @@ class Meter:
 
     def extra_spans(self) -> list[tuple[float, float]]:
         """The times when a limit was used up, so that any further request was billed as extra usage."""
-        if self._extra_spans is None:
-            self._extra_spans = []
-            full = self.select("*", "percent >= 100 AND kind IN (:short, :long)", short=FIVE_HOUR, long=SEVEN_DAY)
-            for start, end in sorted(map(self._span, full)):
-                if self._extra_spans and start <= self._extra_spans[-1][1]:
-                    earlier_start, earlier_end = self._extra_spans.pop()
-                    self._extra_spans.append((earlier_start, max(end, earlier_end)))
-                else:
-                    self._extra_spans.append((start, end))
-        return self._extra_spans
+        query = "SELECT began_at, ended_at FROM extra_spans WHERE account = ? ORDER BY 1"
+        spans: list[tuple[float, float]] = []
+        for start, end in self.db.execute(query, (self.account,)):
+            if spans and start <= spans[-1][1]:
+                spans[-1] = spans[-1][0], max(end, spans[-1][1])
+            else:
+                spans.append((start, end))
+        return spans
+
+    def _note_extra_spans(self, at: float) -> None:
+        """A new reading can begin one, or end one early."""
+        since = at - 2 * WINDOWS[SEVEN_DAY]
+        rest = "percent >= 100 AND kind IN (:short, :long) AND at > :since"
+        full = self.select("*", rest, short=FIVE_HOUR, long=SEVEN_DAY, since=since)
+        recent = "FROM extra_spans WHERE account = ? AND began_at > ?"
+        stored = set(map(tuple, self.db.execute(f"SELECT began_at, ended_at {recent}", (self.account, since))))
+        wanted = {span for span in map(self._span, full) if span[0] > since}
+        if wanted == stored:
+            return
+        self.db.execute(f"DELETE {recent}", (self.account, since))
+        self.db.executemany("INSERT INTO extra_spans VALUES (?, ?, ?)", [(self.account, *span) for span in wanted])
+        for start, end in wanted ^ stored:
+            metered.mark_extra_usage(self.db, start, end)
 
     def _span(self, full: Row) -> tuple[float, float]:
         """The request that filled the limit was still within it. One that found it full was not."""
@@ -204,6 +222,7 @@ class Meter:
         rows = self.select(
             columns, "kind = :kind ORDER BY at DESC, id DESC LIMIT :most", kind=kind, most=_MOST_READINGS
         )
+        extra_spans = self.extra_spans()
         found = []
         start = None
         sums = [0.0] * 4
@@ -214,7 +233,7 @@ class Meter:
                 continue
             sums = [a + b for a, b in zip(sums, weighed, strict=True)]
             if percent - start[0] >= points:
-                if not any(first < at and start[1] < last for first, last in self.extra_spans()):
+                if not any(first < at and start[1] < last for first, last in extra_spans):
                     found.append(Stretch(percent - start[0], sums[0], sums[1], sums[2], at - start[1], sums[3]))
                 start = percent, at
                 sums = [0.0] * 4

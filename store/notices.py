@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cachelane.core import words
-from cachelane.store import consumers, limits, readings, recall
+from cachelane.store import consumers, limits, recall
 from cachelane.store.meter import Meter
 from cachelane.store.scope import short_id
 
@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 _WORTH_A_WARNING = 25  # percent; below this a pace says little
+_HEADLESS = 1
+_IN_A_WINDOW = 2
 _SMALLER_MODELS = "sonnet", "haiku"
 
 
@@ -40,15 +42,21 @@ def remedy(window: dict[str, Any], *, is_pacing: bool) -> str:
     return "Type `/clear` between tasks, so that each starts with a small context."
 
 
-def _warning(meter: Meter, now: float, *, is_pacing: bool) -> str:
+def _warning(meter: Meter, now: float, *, is_pacing: bool, audience: int) -> str:
     for kind, window in limits.standings(meter, now).items():
         if not window["runs_out_at"] or not _WORTH_A_WARNING <= window["used_percent"] < 100:
             continue
-        if meter.select("1", "kind = :kind AND at > :start AND noticed", kind=kind, start=window["starts_at"]):
+        if meter.select(
+            "1",
+            "kind = :kind AND at > :start AND noticed >= :audience",
+            audience=audience,
+            kind=kind,
+            start=window["starts_at"],
+        ):
             continue
         last = meter.latest(kind)
         assert last
-        meter.db.execute("UPDATE readings SET noticed = 1 WHERE id = ?", (last["id"],))
+        meter.db.execute("UPDATE readings SET noticed = ? WHERE id = ?", (audience, last["id"]))
         window = limits.with_consumers(meter, kind, window, now)
         return (
             f"At this pace your {words.window_name(kind)} limit runs out at "
@@ -58,8 +66,8 @@ def _warning(meter: Meter, now: float, *, is_pacing: bool) -> str:
     return ""
 
 
-def _extra_usage(meter: Meter, now: float) -> str:
-    key = f"extra usage {meter.account}"
+def _extra_usage(meter: Meter, now: float, audience: int) -> str:
+    key = f"extra usage {meter.account} {audience}"
     for start, end in meter.extra_spans():
         if start <= now < end and recall.moment(meter.db, key) < start and consumers.extra_usage(meter, start, now):
             recall.learn(meter.db, key, str(now))
@@ -70,6 +78,7 @@ def _extra_usage(meter: Meter, now: float) -> str:
     return ""
 
 
-def take(meter: Meter, given: list[readings.Reading], now: float, *, is_pacing: bool) -> str:
-    is_full = any(reading.percent >= 100 for reading in given)
-    return _extra_usage(meter, now) if is_full else _warning(meter, now, is_pacing=is_pacing)
+def take(meter: Meter, now: float, *, is_pacing: bool, is_headless: bool) -> str:
+    """One that a headless run was given, which nobody may have read, is given again in a window."""
+    audience = _HEADLESS if is_headless else _IN_A_WINDOW
+    return _extra_usage(meter, now, audience) or _warning(meter, now, is_pacing=is_pacing, audience=audience)

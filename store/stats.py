@@ -5,7 +5,7 @@ from __future__ import annotations
 from sqlite3 import Connection
 
 from cachelane.store.database import TOTALS
-from cachelane.store.meter import ON_A_PLAN
+from cachelane.store.metered import ON_A_PLAN
 from cachelane.store.scope import FOREVER, Scope
 
 TYPE_CHECKING = False  # typing is slow to import in the status line
@@ -20,7 +20,7 @@ def _sums(db: Connection, scope: Scope) -> dict[str, float]:
     # Looking up one session's login is quicker than listing every subscriber's session.
     is_on_a_plan = ON_A_PLAN if scope.session is None else "(SELECT subscription FROM sessions WHERE id = :session)"
     parts["on_a_plan"] = is_on_a_plan
-    parts["api_equivalent_usd"] = f"iif({is_on_a_plan}, paid_usd, 0)"
+    parts["api_equivalent_usd"] = f"iif({is_on_a_plan}, paid_usd - extra_usd, 0)"
     query = f"SELECT {', '.join(f'total({part})' for part in parts.values())} FROM {scope.totals}"
     return dict(zip(parts, db.execute(query, scope.parameters).fetchone(), strict=True))
 

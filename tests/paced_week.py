@@ -23,22 +23,23 @@ class Subscriber(Client):
         self.used = used
         self.resets_at = resets_at
         self.effort = effort
+        self.other_windows = []
         self.notices = []
         self.steps = []  # at each prompt
         super().__init__(rig, login="subscription", tools={}, **options)
 
     def tell(self, event, **fields):
         meter = [{"kind": "seven_day", "percentUsed": int(self.used), "resetsAt": self.resets_at}]
-        said = super().tell(event, limits=meter, **fields)
+        said = super().tell(event, limits=[*meter, *self.other_windows], **fields)
         if "notice" in said:
             self.notices.append(said["notice"])
         return said
 
     def _reply(self, written, spoken=0.0, model=MODEL, **fields):
         self.rig.sleep(5)
-        self.used += (written + spoken) / (1 if model == MODEL else 40)
+        self.used += (written + spoken) / (40 if "haiku" in model else 1)
         usage = {"input_tokens": int(written * _TOKENS_A_POINT), "output_tokens": int(spoken * _TOKENS_A_POINT / 5)}
-        self.tell("reply", usage=usage, model=model, **fields)
+        self.tell("reply", usage=usage, model=model, selected=self.facts["model"], **fields)
 
     def prompt(self, points=0.1):
         """`points` is what it would use with no step taken. Returns the steps: quiet, small model, and the effort."""
@@ -52,7 +53,14 @@ class Subscriber(Client):
         self._reply(0.15 * points, model=reader, role="subagent", agent=f"a{len(self.steps)}", agent_type="Explore")
         is_quiet = self.answer.get("quiet", False)
         written = points * (0.42 if is_quiet else 0.45)
-        self._reply(written, 0.4 * points * _OUTPUT_AT[effort], role="main", effort=effort, chosen_effort=self.effort)
+        self._reply(
+            written,
+            0.4 * points * _OUTPUT_AT[effort],
+            model=self.facts["model"],
+            role="main",
+            effort=effort,
+            chosen_effort=self.effort,
+        )
         self.steps.append((is_quiet, is_small, effort))
         return self.steps[-1]
 

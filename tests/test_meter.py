@@ -6,7 +6,9 @@ import pytest
 
 from cachelane.core import week
 from cachelane.core.week import DAY, HOUR, WEEK, Rhythm
-from tests.helpers import cli, cli_json, write_settings
+from cachelane.store import limits
+from cachelane.store.readings import Reading
+from tests.helpers import cli, cli_json, write, write_settings
 from tests.plugin_client import Client
 from tests.transcripts import Transcript
 
@@ -14,13 +16,13 @@ SMALL_REPLY = {"cache_creation_input_tokens": 15_000, "output_tokens": 50}
 NOW = time.time()
 
 
-def reply(client, usage=SMALL_REPLY, **windows):
+def reply(client, usage=SMALL_REPLY, began_at=None, **windows):
     """Each window is its percent, and in how many hours it resets."""
     client.rig.sleep(1)
-    limits = [
+    meter = [
         {"kind": kind, "percentUsed": used, "resetsAt": NOW + left * HOUR} for kind, (used, left) in windows.items()
     ]
-    return client.tell("reply", role="main", usage=usage, limits=limits)
+    return client.tell("reply", role="main", usage=usage, limits=meter, began_at=began_at)
 
 
 def redraw(session, used, hours=96, env=None):
@@ -64,6 +66,11 @@ def test_extra_usage_is_shown_apart_in_dollars_and_announced_once(rig, is_full_a
     assert found["extra_usage"]["usd"] == pytest.approx(3, abs=0.01)
     assert sum(row["percent"] for row in found["five_hour"]["by_session"]) <= 2
     assert "Extra usage since" in cli("limits")
+    cli("export", "--name", "a", "--out", "a.csv")
+    figures = cli_json("stats", "--by", "day")
+    for view in figures, *figures["rows"]:
+        assert view["paid_usd"] - view["api_equivalent_usd"] == pytest.approx(3, abs=0.01)
+    assert cli_json("rollup", "a.csv")["paid_usd"] == pytest.approx(3, abs=0.01)
 
 
 def test_each_config_folder_shows_its_own_accounts_meter(home):
@@ -132,3 +139,40 @@ def test_the_allowance_goes_by_the_users_own_days(worked, free):
     assert sum(allowed) == pytest.approx(100)
     assert allowed[worked[0]] > 4 * allowed[free]
     assert rhythm.share(monday, monday + WEEK) == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize("five_hour_then", [{}, {"five_hour": {"used_percentage": 0}}])
+def test_an_idle_window_whose_five_hours_have_ended_moves_no_meter(five_hour_then):
+    def draw(session, weekly_percent, others):
+        windows = {"seven_day": {"used_percentage": weekly_percent, "resets_at": NOW + 96 * HOUR}} | others
+        return cli("statusline", stdin={"session_id": session, "rate_limits": windows})
+
+    draw("idle", 10, {"five_hour": {"used_percentage": 30, "resets_at": NOW + 60}})
+    draw("busy", 60, {"five_hour": {"used_percentage": 50, "resets_at": NOW + 5 * HOUR}})
+    shown = draw("idle", 10, five_hour_then)
+    assert "5-hour 50%" in shown
+    assert "weekly 60%" in shown
+
+
+def test_a_slow_reply_is_not_taken_for_a_reset(rig):
+    slow = Client(rig, "slow", login="subscription")
+    began_at = slow.now
+    reply(Client(rig, "quick", login="subscription"), five_hour=(100, 2))
+    reply(slow, began_at=began_at, five_hour=(94, 2))
+    assert cli_json("limits")["five_hour"]["used_percent"] == 100
+
+
+@pytest.mark.parametrize("full", ["seven_day_opus", "spend_limit"])
+def test_another_window_that_is_full_silences_no_warning(rig, full):
+    said = reply(Client(rig, login="subscription"), seven_day=(90, 120), **{full: (100, 120)})
+    assert "weekly limit runs out" in said["notice"]
+
+
+def test_days_of_use_elsewhere_are_not_all_put_down_to_today():
+    def read(db):
+        meter = limits.own_meter(db)
+        meter.add("s", [Reading("seven_day", 10, NOW + 2 * DAY)], NOW - 4 * DAY)
+        meter.add("s", [Reading("seven_day", 55, NOW + 2 * DAY)], NOW)
+
+    write(read)
+    assert weekly()["today_percent"] < 20

@@ -3,11 +3,12 @@ from itertools import groupby
 
 import pytest
 
-from cachelane.core.week import DAY, WEEK
+from cachelane.core.week import DAY, HOUR, WEEK
 from cachelane.planner.pace import Forecast, Pace, Shares
 from tests import paced_week
 from tests.helpers import cli, cli_json, set_config, totals
 from tests.paced_week import Subscriber
+from tests.plugin_client import MODEL
 
 AS_USUAL = False, False, "xhigh"
 EVERY_STEP = True, True, "medium"
@@ -53,7 +54,7 @@ def test_a_light_week_is_left_alone(rig, seed):
 
 @pytest.mark.parametrize(("at_reset", "level"), [(100, 0), (101, 1), (108, 2), (116, 3), (200, 4)])
 def test_it_takes_the_mildest_steps_that_would_close_the_gap(at_reset, level):
-    pace = Pace(effort="xhigh")
+    pace = Pace(efforts={"m": "xhigh"})
     shares = Shares(readers=0.15, output=0.4)
     for _ in range(5):
         rest = (at_reset - 40) * (1 - pace.relief(pace.level, shares))
@@ -80,7 +81,7 @@ def test_the_steps_come_in_order_and_end_with_the_window(rig):
 @pytest.mark.parametrize(
     ("choice", "then"),
     [
-        ({"effort_commands": 1}, (True, True, "xhigh")),
+        ({"chose_effort": True}, (True, True, "xhigh")),
         ({"quiet_choices": [True, True]}, (False, True, "medium")),
     ],
 )
@@ -154,3 +155,59 @@ def test_limits_shows_the_rise_with_and_without_a_step_once_it_can_tell(rig):
     assert effect["without"]["percent_per_prompt"] == pytest.approx(0.8, abs=0.08)
     assert effect["with"]["percent_per_prompt"] == pytest.approx(0.8 * 0.65, abs=0.08)
     assert "Without" in cli("limits")
+
+
+def test_a_switch_of_model_is_no_choice_of_effort(rig):
+    user = far_behind(rig)
+    for model, effort in ("claude-sonnet-5-6", "medium"), (MODEL, "xhigh"):
+        user.facts["model"] = model
+        user.effort = effort
+        assert user.prompt() == EVERY_STEP
+
+
+def test_each_window_is_told_though_a_headless_run_was_first(rig):
+    job = far_behind(rig, headless=True)
+    window = Subscriber(rig, job.resets_at, job.used, session="window")
+    window.prompt()
+    assert "effort medium in place of xhigh" in " ".join(window.notices)
+    assert "runs out" in " ".join(window.notices)
+
+
+def test_steps_that_return_are_announced_again(rig):
+    user = far_behind(rig)
+    for used in 2, 85:
+        user.used = used
+        user.notices.clear()
+        user.prompt()
+        user.prompt()
+        assert ("should now last" if used == 2 else "So that your weekly limit lasts") in " ".join(user.notices)
+
+
+def test_a_choice_outlasts_the_five_hour_window_while_the_week_is_short(rig):
+    set_config({"pace.enabled": True})
+    user = Subscriber(rig, resets_at=rig.mock.clock.now() + 5 * DAY, used=5)
+    user.other_windows = [{"kind": "five_hour", "percentUsed": 90, "resetsAt": user.now + 4 * HOUR}]
+    for used in 5, 5, 80, 80:
+        user.used = used
+        user.prompt()
+    user.tell("prompt", chose_effort=True)
+    user.notices.clear()
+    rig.sleep(5 * HOUR)
+    user.other_windows = [{"kind": "five_hour", "percentUsed": 1, "resetsAt": user.now + 5 * HOUR}]
+    assert {user.prompt(), user.prompt()} == {(True, True, "xhigh")}
+    assert not user.notices
+
+
+@pytest.mark.parametrize(("kind", "steps"), [("seven_day_sonnet", AS_USUAL), ("seven_day_opus", EVERY_STEP)])
+def test_a_limit_for_one_model_slows_only_that_model(rig, kind, steps):
+    set_config({"pace.enabled": True})
+    user = Subscriber(rig, resets_at=rig.mock.clock.now() + 5 * DAY, used=5)
+    user.other_windows = [{"kind": kind, "percentUsed": 95, "resetsAt": user.resets_at}]
+    assert [user.prompt() for _ in range(4)][-1] == steps
+
+
+def test_a_reading_without_its_reset_time_changes_nothing(rig):
+    user = far_behind(rig)
+    user.resets_at = None
+    user.used += 1
+    assert {user.prompt(), user.prompt()} == {EVERY_STEP}

@@ -135,3 +135,14 @@ def test_a_lowered_effort_is_sent_just_as_the_users_own_command_sends_it(claude,
         return stated_efforts(claude.last_turn)
 
     assert efforts_after("/effort high") == efforts_after("/cachelane pace") == ["high", "xhigh", "high"]
+
+
+@isolated
+def test_an_earlier_effort_command_does_not_end_the_step_after_a_clear(claude, home):
+    MockMeter(claude, home, 85)
+    with Screen(claude.env) as screen:
+        for command in "/effort high", "/cachelane pace", "/clear":
+            screen.type(command)
+            time.sleep(1)
+            screen.ask(claude, "Go on")
+    assert stated_efforts(claude.last_turn)[-1] == "medium"

@@ -9,8 +9,6 @@ from cachelane.planner.events import LowerEffort, Metered, Notice, Order, Spawni
 from cachelane.planner.pace import Pace
 from cachelane.planner.state import Paced
 
-_LIFTED = "lifted"
-
 
 class Pacing:
     def __init__(self, books: Books) -> None:
@@ -26,24 +24,25 @@ class Pacing:
         choices = event.choices
         if paced.quiet_choice and choices.quiet and choices.quiet != paced.quiet_choice:
             pace.overrule(QUIET)
-        has_new_effort = bool(choices.effort and paced.effort) and choices.effort != paced.effort
-        if has_new_effort or choices.effort_commands > paced.effort_commands:
+        has_new_effort = choices.effort and choices.effort != paced.efforts.get(event.model, choices.effort)
+        if has_new_effort or choices.chose_effort:
             pace.overrule(LOWER_EFFORT)
         if event.effort_broke_the_cache and paced.lowers_effort:  # the model table was wrong
             pace.overrule(LOWER_EFFORT)
         paced.quiet_choice = choices.quiet or paced.quiet_choice
-        paced.effort_commands = choices.effort_commands
-        if choices.effort and LOWER_EFFORT not in pace.steps:
-            pace.effort = choices.effort
+        if not choices.effort:
+            return
+        paced.efforts[event.model] = choices.effort
+        if LOWER_EFFORT not in pace.steps:
+            pace.efforts[event.model] = choices.effort
             paced.has_chosen_before = True
-        paced.effort = choices.effort or paced.effort
 
     def _lower_efforts(self, pace: Pace, model: str) -> dict[str, str]:
         """A session that is started later, at another level than the usual, has had that chosen for it."""
         if not self._books.knowledge.models[model].takes_effort_per_message:  # elsewhere a change breaks the cache
             return {}
         paced = self._paced
-        known = paced.effort if paced.has_chosen_before else pace.effort
+        known = (paced.efforts if paced.has_chosen_before else pace.efforts).get(model)
         levels = [known] if known else list(EFFORTS)
         return {level: pace.lowered(level) for level in levels if pace.lowered(level) != level}
 
@@ -52,8 +51,8 @@ class Pacing:
         if efforts:
             said = " or ".join(f"{new} in place of {old}" for old, new in efforts.items())
             named[f"{LOWER_EFFORT} {min(efforts.values())}"] = f"effort {said}"
-        news = [name for name in named if name not in pace.announced]
-        pace.announced += news
+        news = [name for name in named if name not in self._paced.announced]
+        self._paced.announced += news
         if not news:
             return []
         text = (
@@ -66,18 +65,18 @@ class Pacing:
         pace = self._books.knowledge.paces.setdefault(event.account, Pace())
         paced = self._paced
         self._note_objections(pace, event)
-        had_steps = bool(pace.steps)
         is_on = self._books.knowledge.config["pace.enabled"]
         if not is_on:
             pace.start_afresh()
         elif event.forecasts is not None:
             pace.follow(event.forecasts, event.shares, event.at, at_a_prompt=event.at_a_prompt)
-        steps = pace.steps if self._view.is_active else []
+        applies_here = self._view.is_active and pace.models in event.model
+        steps = pace.steps if applies_here else []
         orders: list[Order] = []
-        if is_on and had_steps and not pace.level and _LIFTED not in pace.announced:
-            if pace.kind:
-                pace.announced.append(_LIFTED)
-            orders.append(Notice("Your limit should now last, so Claude Code works as usual again."))
+        if paced.announced and not pace.level:
+            paced.announced = []
+            if is_on:
+                orders.append(Notice("Your limit should now last, so Claude Code works as usual again."))
         efforts = {}
         model = event.model
         if event.at_a_prompt:
@@ -89,7 +88,7 @@ class Pacing:
         if steps or paced.steps:
             orders.append(TakeSteps(is_quiet=QUIET in steps, asks_at_spawn=SMALL_READERS in steps))
         paced.steps = steps
-        if self._view.is_active:
+        if applies_here or not pace.level:
             pace.in_force = steps
         return orders + self._announcement(pace, steps, efforts)
 

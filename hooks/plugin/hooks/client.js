@@ -12,7 +12,8 @@ export const heard = {
   agentsWithRecall: new Set(),
   tasks: [],
   commands: 0, // that can change what a request is cached under
-  effortCommands: 0,
+  choseEffort: false, // since the last prompt
+  isHeadless: false,
   requests: new Set(), // the threads that have one in flight
   requestsEnded: 0,
 }
@@ -92,7 +93,7 @@ export async function facts($) {
     settings: Object.fromEntries(SETTINGS.map(key => [key, settings[key]])),
     recall: (await attempt(() => recallTool($, breakdown?.mcpTools, transcript))) ?? false,
     quiet_choices: [config.promptSuggestionEnabled, config.recap],
-    effort_commands: heard.effortCommands,
+    headless: heard.isHeadless,
     cold: heard.cold,
     guarded: !heard.classicHooks,
     refused: [...refused],
@@ -107,7 +108,7 @@ export async function facts($) {
 // The client counts written tokens without saying for how long.
 export async function aboutReply($, agent) {
   const usage = await $.session.usage()
-  const now = { limits: usage.rateLimits, size: usage.context.tokens ?? 0, effort_commands: heard.effortCommands }
+  const now = { limits: usage.rateLimits, size: usage.context.tokens ?? 0, headless: heard.isHeadless }
   if (!agent) return { ...now, written_for: usage.promptCache?.ttl }
   const found = (await $.agent.list()).find(({ id }) => id === agent)
   return { ...now, agent, agent_type: found?.type, written_for: found?.lastRequest?.cacheTtl }

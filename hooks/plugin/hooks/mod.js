@@ -35,7 +35,8 @@ async function announcePrompt($) {
   if (isAnnounced) return
   isAnnounced = true
   if (standing.session !== (await $.session.id())) await start($) // after /clear or a resume
-  await tell($, 'prompt')
+  await tell($, 'prompt', () => ({ chose_effort: heard.choseEffort }))
+  heard.choseEffort = false
   heard.cold = undefined
   await armIfOrdered($, '')
 }
@@ -123,6 +124,7 @@ export function register(on) {
   on('session.start', async ($, e, next) => {
     const description = 'What CacheLane does here, and your limits; on, keep or off for this session; or pace'
     await attempt(() => $.command.register({ name: 'cachelane', description, immediate: true }))
+    heard.isHeadless = e.isInteractive === false
     await recollect($)
     await start($)
     return next(e)
@@ -197,7 +199,7 @@ export function register(on) {
   on('command.run', { command: 'cachelane' }, onCommand)
   on('command.run', { command: CHANGES_THE_CACHE }, ($, e, next) => {
     heard.commands++
-    if (e.command === 'effort') heard.effortCommands++
+    if (e.command === 'effort') heard.choseEffort = true
     return next(e)
   })
   on('session.end', async ($, e, next) => {
