@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import errno
 import gc
 import hmac
 import inspect
@@ -95,7 +96,8 @@ class DaemonProcess:
             try:
                 port = await self._server.listen(host, port)
             except (OSError, OverflowError) as error:
-                fault = os.strerror(getattr(error, "errno", 0) or 0)
+                is_taken = isinstance(error, OSError) and error.errno == errno.EADDRINUSE
+                fault = "the address is in use" if is_taken else str(error)  # Windows has no strerror for sockets
                 continue
             if port != wanted:
                 with suppress(OSError):

@@ -104,7 +104,7 @@ def test_a_stranger_on_the_port_is_named_and_told_nothing(daemon, mock):
     assert mock.requests
     assert not [r for r in mock.requests if b"PRIVATE" in r.raw or token in r.raw + bytes(r.headers)]
     daemon.ask("stop")  # the hooks started one on a spare port
-    assert "cannot listen" in cli("proxy", status=1)
+    assert "the address is in use" in cli("proxy", status=1)
 
 
 def test_a_listener_that_never_answers_does_not_hang_a_hook(config):
