@@ -149,19 +149,21 @@ def test_killed_mid_stream_the_reply_is_cut_and_the_next_hook_recovers(daemon, c
     assert post(config["proxy.port"], hello().body()).status == 200
 
 
-def test_killed_mid_write_the_store_stays_whole(daemon, config):
+def test_killed_mid_write_the_store_stays_whole(daemon):
     def hammer():
         chat = hello()
         with pytest.raises(Exception):  # noqa: B017 - whichever way the connection dies
             while True:
-                post(config["proxy.port"], chat.body(), chat.headers())
+                post(daemon.port, chat.body(), chat.headers())  # a spare one, if the last was not freed in time
 
     for round_ in range(1, 4):
         pid = pid_of(daemon)
         with ThreadPoolExecutor() as pool:
             workers = [pool.submit(hammer) for _ in range(3)]
-            wait_until(lambda round_=round_: totals()["turns"] > 15 * round_)
-            os.kill(pid, KILL)
+            try:
+                wait_until(lambda round_=round_: totals()["turns"] > 15 * round_)
+            finally:
+                os.kill(pid, KILL)  # nothing else ends the workers
         assert all(worker.result() is None for worker in workers)
         wait_until(lambda: daemon.ensure()[0] == OURS)
     with closing(sqlite3.connect(paths.own(paths.DATABASE))) as db:
