@@ -112,8 +112,10 @@ def short_id(db: Connection, session: str) -> str:
     """The start of an id, long enough for `session_named`."""
     query = "SELECT (SELECT max(id) FROM sessions WHERE id < ?1), (SELECT min(id) FROM sessions WHERE id > ?1)"
     neighbours = db.execute(query, (session,)).fetchone()
-    shared = max(len(os.path.commonprefix([session, other or ""])) for other in neighbours)  # noqa: RUF071
-    return session[: max(SHORT_ID, shared + 1)]
+    for length in range(SHORT_ID, len(session)):
+        if not any(other and other.startswith(session[:length]) for other in neighbours):
+            return session[:length]
+    return session
 
 
 def project_named(db: Connection, name: str) -> str:
