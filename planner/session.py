@@ -29,13 +29,13 @@ from collections.abc import Sequence
 
 from cachelane.planner import events
 from cachelane.planner.books import Books
-from cachelane.planner.events import Order
 from cachelane.planner.hands.pacing import Pacing
 from cachelane.planner.hands.pinging import ProxyPings
 from cachelane.planner.hands.plugin import PluginHand
 from cachelane.planner.hands.proxy import ProxyHand
 from cachelane.planner.moves import mark, promote, prune, shrink
 from cachelane.planner.moves.situation import RequestMove
+from cachelane.planner.orders import Order
 from cachelane.planner.state import Knowledge, SessionState
 
 REQUEST_MOVES: Sequence[RequestMove] = mark.options, prune.options, shrink.options, promote.options

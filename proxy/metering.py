@@ -16,6 +16,7 @@ from cachelane.core.pace import READ_ONLY_AGENTS
 from cachelane.core.turn import CHANGED_SETTINGS
 from cachelane.core.week import DAY
 from cachelane.planner import events
+from cachelane.planner.orders import Notice, Order, Record
 from cachelane.planner.pace import Forecast, Pace, Shares
 from cachelane.planner.session import Session
 from cachelane.planner.state import Knowledge
@@ -58,13 +59,13 @@ def _folder(raw: dict[str, Any], name: str) -> str:
     return value if isinstance(value, str) and "\0" not in value else ""
 
 
-def _metered(raw: dict[str, Any], event: events.Told, account: str, answer: list[events.Order]) -> events.Metered:
+def _metered(raw: dict[str, Any], event: events.Told, account: str, answer: list[Order]) -> events.Metered:
     choices = events.Choices(
         quiet=files.digest(repr(raw["quiet_choices"]))[:8] if "quiet_choices" in raw else "",
         effort=text(raw.get("chosen_effort")) if raw.get("role") == "main" else "",
         chose_effort=raw.get("chose_effort") is True,
     )
-    causes = [order.turn.cause for order in answer if isinstance(order, events.Record)]
+    causes = [order.turn.cause for order in answer if isinstance(order, Record)]
     return events.Metered(
         at=event.at,
         account=account,
@@ -104,8 +105,8 @@ class Metering:
 
     async def _note_readings(
         self, session: str, account: str, given: list[Reading], raw: dict[str, Any], began_at: float
-    ) -> list[events.Order]:
-        said: list[events.Order] = []
+    ) -> list[Order]:
+        said: list[Order] = []
         at = moment(raw.get("at"), began_at)
         is_pacing = self._knowledge.config["pace.enabled"]
         is_headless = raw.get("headless") is True
@@ -115,7 +116,7 @@ class Metering:
             if meter.add(session, given, at, asked_at=began_at):
                 self._knowledge.quota = Tariff(meter.fit.weights)
             if notice := notices.take(meter, at, is_pacing=is_pacing, is_headless=is_headless):
-                said.append(events.Notice(notice))
+                said.append(Notice(notice))
 
         await self._storage.now(note)
         return said
@@ -133,7 +134,7 @@ class Metering:
             self._saved[account] = state
             self._storage.later(lambda db: pacing.save(Meter(db, account), state))
 
-    async def _pace(self, session: Session, metered: events.Metered, now: float | None) -> list[events.Order]:
+    async def _pace(self, session: Session, metered: events.Metered, now: float | None) -> list[Order]:
         """With a time, the forecast is made afresh."""
         account = metered.account
         await self._recall_pace(account)
@@ -147,8 +148,8 @@ class Metering:
         return orders
 
     async def after(
-        self, identity: str, session: Session, raw: dict[str, Any], event: events.Told, answer: list[events.Order]
-    ) -> list[events.Order]:
+        self, identity: str, session: Session, raw: dict[str, Any], event: events.Told, answer: list[Order]
+    ) -> list[Order]:
         """What follows the `answer` to one of the plugin's events."""
         now = moment(raw.get("at"), event.at)
         given = readings.in_report(raw.get("limits")) if isinstance(event, events.Replied) else []

@@ -16,6 +16,28 @@ from cachelane.planner.accounting.observed import Role
 from cachelane.planner.events import Cause, Facts, Outcome
 from cachelane.planner.hands.overrides import TTL, WINDOW
 from cachelane.planner.keeping import Said
+from cachelane.planner.orders import (
+    AllowBrief,
+    AskForHistory,
+    Cancel,
+    Compact,
+    Configure,
+    Defer,
+    GuideSummary,
+    KeepPrompts,
+    KeepWarm,
+    Look,
+    LowerEffort,
+    Notice,
+    OfferOutput,
+    Order,
+    ReplaceHistory,
+    ReplaceOutput,
+    Respond,
+    TakeSteps,
+    UseSmallModel,
+    WakeAt,
+)
 from cachelane.planner.state import Switches
 from cachelane.store import client_settings, mod_report, readings
 
@@ -192,7 +214,7 @@ def event_of(raw: dict[str, Any], models: ModelTable, now: float) -> events.Even
     return None
 
 
-def _new_history(order: events.ReplaceHistory, recall_tool: str) -> list[dict[str, Any]]:
+def _new_history(order: ReplaceHistory, recall_tool: str) -> list[dict[str, Any]]:
     call = {"tool_use_id": order.listing_id, "tool": recall_tool, "input": {}}
     result = {"tool_use_id": order.listing_id, "text": order.listing, "isError": False}
     rows: list[dict[str, Any]] = [{"handle": handle} for handle in order.handles]
@@ -209,48 +231,48 @@ def _kept(prompt: Said) -> object:
     return prompt.handle or {"text": prompt.text}
 
 
-def answer(orders: list[events.Order], recall_tool: object = None) -> dict[str, Any]:
+def answer(orders: list[Order], recall_tool: object = None) -> dict[str, Any]:
     said: dict[str, Any] = {}
     for order in orders:
         match order:
-            case events.WakeAt(at):
+            case WakeAt(at):
                 said["wake_at"] = at and math.floor(at)
-            case events.KeepWarm(agent, is_short):
+            case KeepWarm(agent, is_short):
                 said |= {"do": "ping", "prompt": PING_PROMPT, "agent": agent, "max_tokens": 1 if is_short else None}
-            case events.Compact():
+            case Compact():
                 said["do"] = "compact"
-            case events.Look(agent):
+            case Look(agent):
                 said |= {"look": True, "agent": agent}
-            case events.AskForHistory(agent):
+            case AskForHistory(agent):
                 said |= {"prune": True, "agent": agent}
-            case events.ReplaceHistory():
+            case ReplaceHistory():
                 said["messages"] = _new_history(order, str(recall_tool) if recall_tool in EXPAND_TOOLS else EXPAND_TOOL)
                 said["must_stay"] = order.must_stay
-            case events.KeepPrompts(prompts):
+            case KeepPrompts(prompts):
                 said["keep"] = [_kept(prompt) for prompt in prompts]
-            case events.Respond(reply):
+            case Respond(reply):
                 said["text"] = reply
-            case events.GuideSummary():
+            case GuideSummary():
                 said["instructions"] = SUMMARY_INSTRUCTIONS
-            case events.Cancel():
+            case Cancel():
                 said["cancel"] = True
-            case events.Defer(tools):
+            case Defer(tools):
                 said["defer"] = tools
-            case events.OfferOutput(least):
+            case OfferOutput(least):
                 said["output_from"] = least
-            case events.AllowBrief(size):
+            case AllowBrief(size):
                 said["brief_below"] = size
-            case events.ReplaceOutput(output):
+            case ReplaceOutput(output):
                 said["output"] = output
-            case events.Notice(notice):
+            case Notice(notice):
                 said["notice"] = f"{said.get('notice', '')} {notice}".strip()
-            case events.TakeSteps(is_quiet, asks_at_spawn):
+            case TakeSteps(is_quiet, asks_at_spawn):
                 said |= {"quiet": is_quiet, "ask_at_spawn": asks_at_spawn}
-            case events.LowerEffort(model, levels):
+            case LowerEffort(model, levels):
                 said["effort"] = {"model": model, "levels": levels}
-            case events.UseSmallModel():
+            case UseSmallModel():
                 said["model"] = "haiku"
-            case events.Configure(setting, value):
+            case Configure(setting, value):
                 said.setdefault("env", {})[_VARIABLES[setting]] = None if value is None else str(value)
     return said
 

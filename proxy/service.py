@@ -13,6 +13,7 @@ from cachelane.core import CacheLaneError, pace
 from cachelane.core.bill import Tariff
 from cachelane.core.config import Config
 from cachelane.planner import events
+from cachelane.planner.orders import Order, Respond
 from cachelane.planner.state import Knowledge
 from cachelane.proxy import otlp, pings, plugin, wire
 from cachelane.proxy.clock import Clock
@@ -138,13 +139,13 @@ class Service:
         memory.reschedule(held)
         return plugin.answer(orders, raw.get("recall"))
 
-    async def _switch_pace(self, *, is_wanted: bool) -> events.Order:
+    async def _switch_pace(self, *, is_wanted: bool) -> Order:
         try:
             await asyncio.to_thread(configs.change, {"pace.enabled": is_wanted})
         except (CacheLaneError, OSError) as error:
-            return events.Respond(f"CacheLane could not change this: {error}")
+            return Respond(f"CacheLane could not change this: {error}")
         self.refresh()
-        return events.Respond(pace.IS_ON if is_wanted else pace.IS_OFF)
+        return Respond(pace.IS_ON if is_wanted else pace.IS_OFF)
 
     def _note_window(self, session: str, raw: dict[str, Any], event: events.Told) -> None:
         folder = raw.get("cwd")

@@ -15,6 +15,7 @@ from cachelane.planner import events, explanation
 from cachelane.planner.accounting import entry
 from cachelane.planner.accounting.observed import Observed, Role, Sending
 from cachelane.planner.draft import Survey
+from cachelane.planner.orders import Explain, Order, Record, Send
 from cachelane.planner.state import Knowledge, Plan
 from cachelane.proxy import wire
 from cachelane.proxy.clock import Clock
@@ -63,8 +64,8 @@ async def _parsed(body: bytes, previous: Request | None) -> Request:
         return await asyncio.to_thread(parse, body, previous)
 
 
-def _plan_in(orders: list[events.Order]) -> Plan:
-    return next(order.plan for order in orders if isinstance(order, events.Send))
+def _plan_in(orders: list[Order]) -> Plan:
+    return next(order.plan for order in orders if isinstance(order, Send))
 
 
 class Traffic:
@@ -85,14 +86,14 @@ class Traffic:
             if call:
                 call.faulted = True
 
-    def tell(self, session: OpenSession, event: events.Event) -> list[events.Order]:
+    def tell(self, session: OpenSession, event: events.Event) -> list[Order]:
         """Records what the session says to, and returns all of its orders."""
         orders = session.planner.handle(event)
         for order in orders:
-            if isinstance(order, events.Explain):
+            if isinstance(order, Explain):
                 explanation.add_to(order.turn, self.knowledge.config, order.plan, order.predicted)
         for order in orders:
-            if isinstance(order, events.Record):
+            if isinstance(order, Record):
                 self.record(order.turn)
         return orders
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from cachelane.core.prompt import CHARS_PER_TOKEN, Block, text_tokens
 from cachelane.core.rows import HistoryRow
 from cachelane.history.recorded import Row
-from cachelane.planner.events import ReplaceHistory
+from cachelane.planner.orders import ReplaceHistory
 
 
 class Outline:

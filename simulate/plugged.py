@@ -16,6 +16,17 @@ from cachelane.planner.events import Cause, Facts
 from cachelane.planner.forecast.context import Context, Terms
 from cachelane.planner.hands.overrides import TTL, WINDOW
 from cachelane.planner.moves.defer import RARE_TOOLS, SEARCH_TOOL
+from cachelane.planner.orders import (
+    AskForHistory,
+    Compact,
+    Configure,
+    Defer,
+    KeepWarm,
+    Look,
+    Order,
+    ReplaceHistory,
+    WakeAt,
+)
 from cachelane.planner.session import Session
 from cachelane.planner.state import MAIN, Switches
 from cachelane.simulate.outline import Outline
@@ -40,16 +51,16 @@ class WithPlugin(Client):
         self._terms: dict[str, Terms] = {}  # of each thread's last request
         self._output = 0  # of the main thread's last reply
 
-    def tell(self, event: events.Event) -> list[events.Order]:
+    def tell(self, event: events.Event) -> list[Order]:
         orders = self.session.handle(event)
         for order in orders:
-            if isinstance(order, events.WakeAt):
+            if isinstance(order, WakeAt):
                 self._wake_at = max(order.at or math.inf, event.at + 1)
-            elif isinstance(order, events.Configure):
+            elif isinstance(order, Configure):
                 self._chosen[order.setting] = order.value
-            elif isinstance(order, events.Defer):
+            elif isinstance(order, Defer):
                 self._deferred = order.tools[:]
-            elif isinstance(order, events.AskForHistory):
+            elif isinstance(order, AskForHistory):
                 self._to_prune.add(order.agent)
         return orders
 
@@ -58,7 +69,7 @@ class WithPlugin(Client):
     ) -> None:
         facts = Facts(selected=model.name)
         for order in self.tell(events.Replied(at, facts, role, agent, model.name, Billed(usage, usage.prompt), calls)):
-            if isinstance(order, events.Look):
+            if isinstance(order, Look):
                 self._consult(agent, self._terms[agent], at, Cause.LOOK)
 
     def play(self, steps: Sequence[Step]) -> Outcome:
@@ -103,11 +114,11 @@ class WithPlugin(Client):
     def alarm(self, terms: Terms, at: float) -> None:
         self._wake_at = math.inf
         for order in self.tell(events.Woke(at, Facts())):
-            if isinstance(order, events.Look):
+            if isinstance(order, Look):
                 self._consult(MAIN, terms, at, Cause.LOOK)
-            elif isinstance(order, events.Compact):
+            elif isinstance(order, Compact):
                 self.compact(MAIN, terms, at, Cause.PLUGIN, self._output)
-            elif isinstance(order, events.KeepWarm):
+            elif isinstance(order, KeepWarm):
                 self._ping(order.agent, at)
 
     def _ping(self, agent: str, at: float) -> None:
@@ -129,13 +140,13 @@ class WithPlugin(Client):
         outline = self._outlines[agent]
         orders = self.tell(events.Consulted(at, Facts(model=terms.model.name), cause, agent, outline.rows()))
         for order in orders:
-            if isinstance(order, events.ReplaceHistory):
+            if isinstance(order, ReplaceHistory):
                 outline.replace(order)
                 self._prune(self.contexts[agent], terms, at, order)
                 return True
         return False
 
-    def _prune(self, context: Context, terms: Terms, at: float, order: events.ReplaceHistory) -> None:
+    def _prune(self, context: Context, terms: Terms, at: float, order: ReplaceHistory) -> None:
         effect = order.effect
         context.size = effect.left + effect.returning
         context.cached = min(context.opening, tuning.HEAD)

@@ -20,6 +20,7 @@ from cachelane.planner.accounting.observed import Role
 from cachelane.planner.events import Cause
 from cachelane.planner.forecast import references
 from cachelane.planner.forecast.context import Context, Terms
+from cachelane.planner.orders import Send
 from cachelane.planner.session import Session
 from cachelane.planner.state import Conversation, Ping, Plan, Traits
 from cachelane.simulate.plugged import WithPlugin
@@ -141,4 +142,4 @@ class WithProxy(WithPlugin):
         return usage
 
     def _plan(self, event: events.Event) -> Plan:
-        return next(order.plan for order in self.session.handle(event) if isinstance(order, events.Send))
+        return next(order.plan for order in self.session.handle(event) if isinstance(order, Send))

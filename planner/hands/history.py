@@ -8,12 +8,13 @@ from cachelane.planner import keeping, tuning
 from cachelane.planner.accounting import lessons
 from cachelane.planner.books import Books
 from cachelane.planner.choose import Option, choose
-from cachelane.planner.events import (
+from cachelane.planner.events import Cause, Consulted, Facts
+from cachelane.planner.forecast.outlook import Outlook
+from cachelane.planner.moves import prune_history
+from cachelane.planner.moves.prune_history import Selection
+from cachelane.planner.orders import (
     AskForHistory,
     Cancel,
-    Cause,
-    Consulted,
-    Facts,
     GuideSummary,
     KeepPrompts,
     Look,
@@ -21,9 +22,6 @@ from cachelane.planner.events import (
     Order,
     ReplaceHistory,
 )
-from cachelane.planner.forecast.outlook import Outlook
-from cachelane.planner.moves import prune_history
-from cachelane.planner.moves.prune_history import Selection
 from cachelane.planner.pause import Cue, Pause
 from cachelane.planner.pruning import Effect, Pruning
 from cachelane.planner.state import MAIN, Thread

@@ -8,8 +8,8 @@ from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR
 from cachelane.planner.accounting.lessons import COMPACTION
 from cachelane.planner.books import Books
 from cachelane.planner.choose import Option, choose
-from cachelane.planner.events import Configure, Order
 from cachelane.planner.moves import compact, promote
+from cachelane.planner.orders import Configure, Order
 from cachelane.planner.state import MAIN, Thread
 
 TTL = "promptCacheTtl"

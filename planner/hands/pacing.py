@@ -5,7 +5,8 @@ from __future__ import annotations
 from cachelane.core import words
 from cachelane.core.pace import EFFORTS, LOWER_EFFORT, QUIET, SMALL_READERS, STEP_NAMES
 from cachelane.planner.books import Books
-from cachelane.planner.events import LowerEffort, Metered, Notice, Order, Spawning, TakeSteps, UseSmallModel
+from cachelane.planner.events import Metered, Spawning
+from cachelane.planner.orders import LowerEffort, Notice, Order, TakeSteps, UseSmallModel
 from cachelane.planner.pace import Pace
 from cachelane.planner.state import Paced
 

@@ -10,8 +10,9 @@ from cachelane.planner import events, expiry, tuning
 from cachelane.planner.accounting import checks, lessons
 from cachelane.planner.accounting.observed import Role
 from cachelane.planner.books import Books
-from cachelane.planner.events import TIMED_OUT, Order, Record
+from cachelane.planner.events import TIMED_OUT
 from cachelane.planner.moves.situation import LAPSE
+from cachelane.planner.orders import Order, Record
 from cachelane.planner.pause import Cue, Pause
 from cachelane.planner.state import MAIN, Ping, Plan, Thread
 

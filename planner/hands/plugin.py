@@ -10,11 +10,17 @@ from cachelane.planner import events, expiry, globs, shrinkers, tuning
 from cachelane.planner.accounting.observed import Role
 from cachelane.planner.books import Books
 from cachelane.planner.choose import Option, choose
-from cachelane.planner.events import (
+from cachelane.planner.events import Facts
+from cachelane.planner.forecast.habits import DELEGATE, NOBODY, USER
+from cachelane.planner.hands.history import Histories
+from cachelane.planner.hands.overrides import Overrides
+from cachelane.planner.hands.replies import Replies
+from cachelane.planner.moves import defer
+from cachelane.planner.moves.situation import COMPACT, PING
+from cachelane.planner.orders import (
     AllowBrief,
     Compact,
     Defer,
-    Facts,
     KeepWarm,
     Look,
     OfferOutput,
@@ -23,12 +29,6 @@ from cachelane.planner.events import (
     Respond,
     WakeAt,
 )
-from cachelane.planner.forecast.habits import DELEGATE, NOBODY, USER
-from cachelane.planner.hands.history import Histories
-from cachelane.planner.hands.overrides import Overrides
-from cachelane.planner.hands.replies import Replies
-from cachelane.planner.moves import defer
-from cachelane.planner.moves.situation import COMPACT, PING
 from cachelane.planner.pause import Cue
 from cachelane.planner.state import MAIN, Thread
 

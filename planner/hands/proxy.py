@@ -17,10 +17,10 @@ from cachelane.planner.accounting.observed import Observed, Previous, Role, Send
 from cachelane.planner.books import Books
 from cachelane.planner.choose import Budget, Option, choose
 from cachelane.planner.draft import Draft
-from cachelane.planner.events import Order, Record, Resend, Send
 from cachelane.planner.forecast.context import Terms
 from cachelane.planner.frozen import NOTHING_FROZEN, Frozen
 from cachelane.planner.moves.situation import PendingRequest, RequestMove
+from cachelane.planner.orders import Explain, Order, Record, Resend, Send
 from cachelane.planner.pause import Cue
 from cachelane.planner.state import MAIN, Plan, Thread
 from cachelane.planner.unmarked import NO_REUSE, Write
@@ -243,7 +243,7 @@ class ProxyHand:
         else:
             predicted = plan.predicted
             turns = self._turn(event, begun, observed)
-            explained = [events.Explain(turns[0], plan, predicted)]
+            explained = [Explain(turns[0], plan, predicted)]
         turns[0].fallbacks = int(event.is_fallback)
         return [*map(Record, turns), *explained]
 

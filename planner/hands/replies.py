@@ -12,9 +12,10 @@ from cachelane.planner.accounting import lessons
 from cachelane.planner.accounting.baseline import is_hit
 from cachelane.planner.accounting.observed import Observed, Role, Sending
 from cachelane.planner.books import Books
-from cachelane.planner.events import Cancel, Notice, Order, Outcome, Record, Replied
+from cachelane.planner.events import Outcome, Replied
 from cachelane.planner.forecast.habits import USER
 from cachelane.planner.moves import compact
+from cachelane.planner.orders import Cancel, Notice, Order, Record
 from cachelane.planner.pause import Cue, Pause
 from cachelane.planner.state import MAIN, Thread
 
