@@ -61,7 +61,7 @@ class DaemonProcess:
         self._lock: int | None = None
         self._token = ""
         self._port = 0
-        self._unusable: set[tuple[str, int]] = set()
+        self._refused: set[tuple[str, int]] = set()
 
     def _claim(self) -> None:
         """A home that cannot be written stops no relay: the port then settles which daemon runs."""
@@ -177,15 +177,16 @@ class DaemonProcess:
     async def _follow_address(self) -> None:
         """The old address stays open, for the windows that still use it."""
         address = self._service.config["proxy.host"], self._service.config["proxy.port"]
-        if address in self._server.listeners or address in self._unusable or self._server.draining:
+        if address in self._server.listeners or self._server.draining:
             return
         try:
             self._port = await self._server.listen(*address)
             self._announce()
             files.remove(paths.own(paths.SPARE_PORT))
         except OSError:
-            self._unusable.add(address)
-            log.error("cannot listen on %s", self._service.config.base_url)
+            if address not in self._refused:  # it is tried again each second
+                log.error("cannot listen on %s", self._service.config.base_url)
+            self._refused.add(address)
 
     def _heard_from(self, session: str, *, windowed: bool = False) -> None:
         if session in self._present and self._present[session].windowed:

@@ -223,3 +223,11 @@ def test_it_goes_on_relaying_after_its_package_is_removed(config, mock, tmp_path
         set_config({"pruner.k": 4})  # makes it look for the model table again
         assert post(config["proxy.port"], hello().body(), hello().headers()).status == 200
         assert wait_until(lambda: totals()["turns"]) == 1 and totals()["fallbacks"] == 0
+
+
+def test_a_port_that_was_taken_is_claimed_once_it_is_free(config):
+    link = Daemon(config)
+    with socket.create_server(("127.0.0.1", config["proxy.port"])):
+        assert link.ensure("session", {"session": "s"})[0] == OURS
+        assert link.ask("status")[1]["port"] != config["proxy.port"]
+    wait_until(lambda: link.ask("status")[1]["port"] == config["proxy.port"])
