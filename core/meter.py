@@ -126,7 +126,10 @@ def _fit_one_scale(stretches: list[Stretch]) -> Fit:
     products = [[_dot(a, b) for b in columns] for a in columns]
     variance = _ROUNDING**2
     for _ in range(3):
-        inverse = _inverse([[p + variance * (i == j > 0) for j, p in enumerate(row)] for i, row in enumerate(products)])
+        pulled = [list(row) for row in products]
+        for i in range(1, len(pulled)):  # all but the scale are pulled toward zero
+            pulled[i][i] += variance
+        inverse = _inverse(pulled)
         found = [_dot(row, [_dot(column, rises) for column in columns]) for row in inverse]
         errors = [rise - _dot(found, list(row)) for rise, *row in zip(rises, *columns, strict=True)]
         variance = max(_ROUNDING**2, _dot(errors, errors) / (len(errors) - len(columns)))

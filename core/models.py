@@ -10,7 +10,9 @@ from typing import NamedTuple
 from cachelane.core.usage import Usage
 
 DEFAULT_MODEL = "claude-opus-5-6"
-LARGEST_CONTEXT, DEFAULT_WINDOW, COMPACTION_BUFFER = 1_000_000, 400_000, 33_000
+LARGEST_CONTEXT = 1_000_000
+DEFAULT_WINDOW = 400_000
+COMPACTION_BUFFER = 33_000
 _ID = re.compile(
     r"(?:.*/)?(?:(?P<region>[a-z-]+)\.(?=anthropic\.))?(?:anthropic\.)?(?P<name>.*?)"
     r"(?:-v\d(?=@))?(?:[-@](?:\d{8}|latest|default))?(?:-v\d(?::\d)?)?(?P<wide>\[1m\])?",
@@ -29,7 +31,7 @@ class Prices(NamedTuple):
 
 
 # A model without a price is planned with the dearest reads, which makes pings rarest.
-UNPRICED = Prices(1, 5, 1.25, 2, 0.1)
+UNPRICED = Prices(input=1, output=5, write_5m=1.25, write_1h=2, read=0.1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,5 +84,6 @@ class ModelTable(dict[str, Model]):
 
     def serving(self, asked: str, answered: str) -> Model:
         """Only the id that was asked for shows a region, and only the answer names what a deployment runs."""
-        first, second = self[asked], self[answered or asked]
+        first = self[asked]
+        second = self[answered or asked]
         return first if asked and (first.prices == second.prices or not second.prices) else second

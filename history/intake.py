@@ -86,7 +86,13 @@ def _sightings(scan: recorded.Scan, rows: list[recorded.Row], reader: transcript
     main = {row.session for row in rows if not row.agent}
     long = {row.session for row in rows if row.usage.cache_write_1h}
     return [
-        _Sighting(session, scan.folders.get(session, ""), session in main, reader.subscription, session in long)
+        _Sighting(
+            session=session,
+            folder=scan.folders.get(session, ""),
+            is_main=session in main,
+            subscription=reader.subscription,
+            has_long_cache=session in long,
+        )
         for session in dict.fromkeys(row.session for row in rows)
     ]
 

@@ -36,7 +36,7 @@ def rows_with_rules(rows: list[HistoryRow]) -> set[int]:
     return typed.union(lasting_attachments(rows).values())
 
 
-class Said(NamedTuple):
+class UserPrompt(NamedTuple):
     """One of the user's prompts. One that was typed in mid-turn has no row of its own, and so no handle."""
 
     handle: str
@@ -47,7 +47,7 @@ class Said(NamedTuple):
     is_bare: bool = False  # it is kept without that
 
 
-def prompts_in(rows: list[HistoryRow], tokens_per_character: float) -> list[Said]:
+def prompts_in(rows: list[HistoryRow], tokens_per_character: float) -> list[UserPrompt]:
     prompts = []
     for row in rows:
         block = row.block
@@ -55,13 +55,13 @@ def prompts_in(rows: list[HistoryRow], tokens_per_character: float) -> list[Said
             tokens = int(len(block.text) * tokens_per_character)
             brings = int(row.brings * CHARS_PER_TOKEN * tokens_per_character)
             is_aside = bool(_ASIDE.match(block.text))
-            prompts.append(Said(row.handle, block.text, tokens, is_aside=is_aside, brings=brings))
+            prompts.append(UserPrompt(row.handle, block.text, tokens, is_aside=is_aside, brings=brings))
         for typed in filter(None, map(_TYPED_IN_MID_TURN.match, row.attached)):
-            prompts.append(Said("", typed[1], int(len(typed[1]) * tokens_per_character)))
+            prompts.append(UserPrompt("", typed[1], int(len(typed[1]) * tokens_per_character)))
     return prompts
 
 
-def within_budget(prompts: list[Said]) -> list[Said]:
+def within_budget(prompts: list[UserPrompt]) -> list[UserPrompt]:
     """In their order. What the user wrote comes first, and short before long: a long one is mostly a paste."""
     room = tuning.PROMPTS_AFTER_SUMMARY
     chosen = set()
@@ -82,5 +82,5 @@ def within_budget(prompts: list[Said]) -> list[Said]:
     return kept[::-1]
 
 
-def all_fit(prompts: list[Said]) -> bool:
+def all_fit(prompts: list[UserPrompt]) -> bool:
     return sum(prompt.tokens for prompt in prompts if not prompt.is_aside) <= tuning.PROMPTS_AFTER_SUMMARY

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from cachelane.core.turn import Turn
 from cachelane.core.usage import Usage
-from cachelane.planner.keeping import Said
-from cachelane.planner.pruning import Effect
+from cachelane.planner.keeping import UserPrompt
+from cachelane.planner.pruning import PruneEffect
 from cachelane.planner.state import Ping, Plan
 
 
@@ -73,7 +73,7 @@ class ReplaceHistory:
     listing: str
     listing_at: int
     listing_id: str
-    effect: Effect  # as expected
+    effect: PruneEffect  # as expected
     must_stay: list[str]
 
 
@@ -81,7 +81,7 @@ class ReplaceHistory:
 class KeepPrompts:
     """These follow the summary word for word."""
 
-    prompts: list[Said]
+    prompts: list[UserPrompt]
 
 
 @dataclass(slots=True)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from cachelane.planner import tuning
 
 
-class Effect(NamedTuple):
+class PruneEffect(NamedTuple):
     """What a prune does to a context, as found in its rows or as estimated."""
 
     left: int  # tokens
@@ -45,23 +45,23 @@ class Pruning:
         """After a prune of a warm history: the tools and the system prompt, and by the proxy's marker, the opening."""
         return self.opening if is_proxied else min(self.opening, tuning.HEAD)
 
-    def estimate(self, size: int) -> Effect:
+    def estimate(self, size: int) -> PruneEffect:
         """Of a prune now, without asking for the rows."""
         if not self.seen_size or size < self.seen_size:
             left = self.opening + tuning.TYPICAL_KEPT + tuning.UNPRUNABLE_SHARE * (size - self.opening)
-            return Effect(int(min(size, left)), refetches=tuning.TYPICAL_REFETCHES)
+            return PruneEffect(int(min(size, left)), refetches=tuning.TYPICAL_REFETCHES)
         left = self.seen_left + tuning.UNPRUNABLE_SHARE * (size - self.seen_size)
         refetches = self.seen_refetches or tuning.TYPICAL_REFETCHES
-        return Effect(int(left), refetches=refetches, returning=self.seen_returning)
+        return PruneEffect(int(left), refetches=refetches, returning=self.seen_returning)
 
-    def note_look(self, size: int, effect: Effect, requests: int) -> None:
+    def note_look(self, size: int, effect: PruneEffect, requests: int) -> None:
         self.seen_size = size
         self.seen_left = effect.left
         self.seen_refetches = effect.refetches
         self.seen_returning = effect.returning
         self.seen_at_request = requests
 
-    def begin(self, size: int, effect: Effect, kept_tokens: int, calls: int, requests: int) -> None:
+    def begin(self, size: int, effect: PruneEffect, kept_tokens: int, calls: int, requests: int) -> None:
         self.pending = Pending(size=size, kept_tokens=kept_tokens, calls=calls, returning=effect.returning)
         self.last_request = requests
 

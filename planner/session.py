@@ -28,7 +28,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from cachelane.planner import events
-from cachelane.planner.books import Books
+from cachelane.planner.bookkeeper import Bookkeeper
 from cachelane.planner.hands.pacing import Pacing
 from cachelane.planner.hands.pinging import ProxyPings
 from cachelane.planner.hands.plugin import PluginHand
@@ -50,23 +50,23 @@ class Session:
         moves: Sequence[RequestMove] = REQUEST_MOVES,
     ) -> None:
         self.state = state or SessionState()
-        self._books = Books(identity, knowledge, self.state)
-        self._proxy = ProxyHand(self._books, moves)
-        self._pings = ProxyPings(self._books)
-        self._plugin = PluginHand(self._books)
-        self._pacing = Pacing(self._books)
+        self._bookkeeper = Bookkeeper(identity, knowledge, self.state)
+        self._proxy = ProxyHand(self._bookkeeper, moves)
+        self._pings = ProxyPings(self._bookkeeper)
+        self._plugin = PluginHand(self._bookkeeper)
+        self._pacing = Pacing(self._bookkeeper)
 
     @property
     def due(self) -> float:
         """When the proxy must send `Ticked`; infinity for never."""
-        return min(map(self.due_for, self._books.view.relayed), default=float("inf"))
+        return min(map(self.due_for, self._bookkeeper.view.relayed), default=float("inf"))
 
     def due_for(self, agent: str) -> float:
         return self._pings.due(agent)
 
     def may_still_ping(self, agent: str) -> bool:
         """Whether the proxy has any reason left to hold this thread's key."""
-        relayed = self._books.view.relayed.get(agent)
+        relayed = self._bookkeeper.view.relayed.get(agent)
         return bool(relayed and (relayed.ping or relayed.unanswered)) or self.due_for(agent) < float("inf")
 
     def handle(self, event: events.Event) -> list[Order]:
@@ -99,7 +99,7 @@ class Session:
             case events.Forgotten():
                 proxy.forgotten(event.agent)
             case events.Hinted():
-                self._books.hinted(event)
+                self._bookkeeper.hinted(event)
             case events.Ended():
-                self._books.ended(event.at)
+                self._bookkeeper.ended(event.at)
         return []

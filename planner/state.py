@@ -106,7 +106,7 @@ class Thread:
     selected: str = ""  # the model that the user had selected then, as the client names it
     is_proxied: bool = False  # the last request was
     lessons_key: str = ""
-    form: Usage = NO_USAGE  # its speed and place
+    speed_and_place: Usage = NO_USAGE
     requests: int = 0
     at: float = 0  # when the last request began
     cached: int = 0  # tokens
@@ -271,8 +271,10 @@ class Plan:
     @property
     def predicted(self) -> Usage:
         usage = self.lookup.usage(self.layout, self.conversation.scale)
-        if self.last < self.prompt.last or self.traits.fast:
-            return usage._replace(input=usage.input * (self.last == self.prompt.last), fast=self.traits.fast)
+        if self.last < self.prompt.last:
+            usage = usage._replace(input=0)
+        if self.traits.fast:
+            usage = usage._replace(fast=True)
         return usage
 
     @property

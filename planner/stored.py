@@ -79,6 +79,7 @@ def _session_from_version_2(old: dict[str, Any]) -> dict[str, Any]:
     }
     for thread in old["threads"].values():
         thread["pause"] = (Pause.CLOSED if thread["settled"] else Pause.OPEN).value
+        thread["speed_and_place"] = thread["form"]
         thread["baseline"]["compacted_alone"] = thread["baseline"]["alone"]
     return old
 

@@ -107,7 +107,7 @@ class View:
         return (LARGEST_CONTEXT if is_wide else model.context) - compacts_at - tuning.CONTEXT_MARGIN
 
     def terms(self, thread: Thread, ttl: int = 0) -> Terms:
-        return Terms(self.knowledge.models[thread.model], thread.form, ttl or thread.ttl or FIVE_MINUTES)
+        return Terms(self.knowledge.models[thread.model], thread.speed_and_place, ttl or thread.ttl or FIVE_MINUTES)
 
     def outlook(self, agent: str, thread: Thread, terms: Terms, size: int, at: float) -> Outlook:
         return Outlook(

@@ -85,7 +85,7 @@ class Metering:
         self._last: dict[str, object] = {}  # by account
         self._saved: dict[str, str] = {}  # each account's pace
 
-    def account_of(self, raw: dict[str, Any]) -> str:
+    def _account_of(self, raw: dict[str, Any]) -> str:
         folder = _folder(raw, "config_folder")
         stamp = files.stamp(accounts.state_file(folder))
         if folder not in self._accounts or self._accounts[folder][0] != stamp:
@@ -156,7 +156,7 @@ class Metering:
         client = session.state.client
         if not given and not client.subscription and not client.paced.steps:
             return []
-        account = self.account_of(raw)
+        account = self._account_of(raw)
         orders = []
         news = given, raw.get("headless")
         has_news = bool(given) and news != self._last.get(account)
@@ -165,7 +165,7 @@ class Metering:
         if has_news or any(reading.percent >= 100 and reading.kind in readings.WINDOWS for reading in given):
             self._last[account] = news
             self._gauge(given)
-            orders += await self._note_readings(identity, account, given, raw, event.at)
+            orders += await self._note_readings(identity, account, given, raw, began_at=event.at)
         if isinstance(event, events.Prompted | events.Replied | events.Commanded):
             with suppress(CacheLaneError):  # without the store, the steps stay as they are
                 is_due = has_news or not isinstance(event, events.Replied)

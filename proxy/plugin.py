@@ -15,7 +15,7 @@ from cachelane.planner import events
 from cachelane.planner.accounting.observed import Role
 from cachelane.planner.events import Cause, Facts, Outcome
 from cachelane.planner.hands.overrides import TTL, WINDOW
-from cachelane.planner.keeping import Said
+from cachelane.planner.keeping import UserPrompt
 from cachelane.planner.orders import (
     AllowBrief,
     AskForHistory,
@@ -183,7 +183,7 @@ def _printed(raw: dict[str, Any], at: float) -> events.Printed | None:
     if not isinstance(command, str) or not isinstance(output, str):
         return None
     is_last_word = raw.get("is_last_word") if isinstance(raw.get("is_last_word"), bool) else None
-    return events.Printed(at, text(raw.get("agent")), command, output, is_last_word)
+    return events.Printed(at, text(raw.get("agent")), command=command, output=output, is_last_word=is_last_word)
 
 
 def event_of(raw: dict[str, Any], models: ModelTable, now: float) -> events.Event | None:
@@ -225,7 +225,7 @@ def _new_history(order: ReplaceHistory, recall_tool: str) -> list[dict[str, Any]
     return rows
 
 
-def _kept(prompt: Said) -> object:
+def _kept(prompt: UserPrompt) -> object:
     if prompt.is_bare:
         return {"text": prompt.text, "in_place_of": prompt.handle}
     return prompt.handle or {"text": prompt.text}

@@ -134,7 +134,7 @@ class Service:
         if isinstance(event, events.Started | events.Rested):
             self._note_window(identity, raw, event)
         if isinstance(event, events.Told):
-            orders += await self._metering.after(identity, held.planner, raw, event, orders)
+            orders += await self._metering.after(identity, held.planner, raw, event, answer=orders)
         memory.save(held)
         memory.reschedule(held)
         return plugin.answer(orders, raw.get("recall"))

@@ -114,7 +114,7 @@ def _suggestions(profile: Profile, own: list[Step]) -> Amount:
     asking = Client(profile)
     for step in own:
         if not step.row.calls:
-            asking.pay(step.model, step.form.like(read=min(step.row.context, step.compacts_at)), step.row.at)
+            asking.pay(step.model, step.speed_and_place.like(read=min(step.row.context, step.compacts_at)), step.row.at)
     return Amount(asking.outcome.usd, asking.outcome.quota)
 
 

@@ -176,7 +176,7 @@ class WithPlugin(Client):
             self._deferred.remove(tool)
             size = self.contexts[MAIN].size
             growth += deferred[tool]
-            search = Terms(step.model, step.form, self.ttl(MAIN)).request(size, size, tuning.REREAD_OUTPUT)
+            search = Terms(step.model, step.speed_and_place, self.ttl(MAIN)).request(size, size, tuning.REREAD_OUTPUT)
             self.pay_bill(search, step.row.at)
         return growth
 
@@ -192,7 +192,9 @@ class WithPlugin(Client):
             self._output = step.output
         if row.agent in self._to_prune and not step.compacts_first:
             self._to_prune.remove(row.agent)
-            if self._consult(row.agent, Terms(step.model, step.form, self.ttl(row.agent)), row.at, Cause.PRUNE):
+            if self._consult(
+                row.agent, Terms(step.model, step.speed_and_place, self.ttl(row.agent)), row.at, Cause.PRUNE
+            ):
                 growth = 0  # what is left includes it
         super().request(step._replace(growth=growth) if growth != step.growth else step)
 

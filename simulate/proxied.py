@@ -118,12 +118,14 @@ class WithProxy(WithPlugin):
         rebuilder = self._rebuilders.get(row.agent) or self._rebuilders.setdefault(row.agent, Rebuilder())
         prompt, scale = rebuilder.prompt(self._content[row.id], terms, size), CHARS_PER_TOKEN / model.chars_per_token
         conversation = rebuilder.conversations.setdefault(model.name, Conversation(model, scale=scale))
-        traits = Traits(subscription=self.profile.subscription, fast=step.form.fast)
+        traits = Traits(subscription=self.profile.subscription, fast=step.speed_and_place.fast)
         plan = self._plan(events.Requested(at, row.agent, conversation, prompt, traits))
         self.session.handle(events.Sent(at, plan))
         removed = int(size * plan.layout.edits.removed[-1] / prompt.tokens(prompt.last))
         predicted = plan.lookup.usage(plan.layout, (size - removed) / plan.layout.total)
-        usage = predicted._replace(output=step.output, fast=step.form.fast, us_only=step.form.us_only)
+        usage = predicted._replace(
+            output=step.output, fast=step.speed_and_place.fast, us_only=step.speed_and_place.us_only
+        )
         reply = Reply(Billed(usage, usage.prompt), ((str(n), name) for n, name in enumerate(row.calls)), whole=True)
         reply.cleared_uses, reply.cleared_tokens = plan.effect.cleared, removed
         self.session.handle(events.Answered(at, self._plan(events.Accepted(at, plan, usage)), reply))

@@ -42,7 +42,7 @@ class Step(NamedTuple):
 
     row: Row
     model: Model
-    form: Usage
+    speed_and_place: Usage
     growth: int
     output: int
     compacts_first: bool
@@ -74,11 +74,11 @@ def script(rows: Sequence[Row], models: ModelTable, profile: Profile) -> list[St
         )
         is_wide = not profile.model and largest[row.model] > model.context  # it was run with the 1M context
         compacts_at = models[f"{name}[1m]"].compacts_at if is_wide else model.compacts_at
-        form = usage.like() if usage.fast or usage.us_only else NO_USAGE
+        speed_and_place = usage.like() if usage.fast or usage.us_only else NO_USAGE
         step = Step(
             row=row,
             model=model,
-            form=form,
+            speed_and_place=speed_and_place,
             growth=int(growth * scale),
             output=int(output * scale),
             compacts_first=bool(before and by_choice),
@@ -152,7 +152,7 @@ class Client:
     def request(self, step: Step) -> None:
         row, growth = step.row, step.growth
         context = self.contexts.get(row.agent) or self.contexts.setdefault(row.agent, Context())
-        terms = Terms(step.model, step.form, self.ttl(row.agent))
+        terms = Terms(step.model, step.speed_and_place, self.ttl(row.agent))
         if context.size and (step.compacts_first or self.is_full(step, context.size + growth)):
             self.compact(row.agent, terms, row.at, Cause.USER if step.compacts_first else Cause.FULL, max(0, growth))
             growth = 0

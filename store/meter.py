@@ -234,7 +234,10 @@ class Meter:
             sums = [a + b for a, b in zip(sums, weighed, strict=True)]
             if percent - start[0] >= points:
                 if not any(first < at and start[1] < last for first, last in extra_spans):
-                    found.append(Stretch(percent - start[0], sums[0], sums[1], sums[2], at - start[1], sums[3]))
+                    written, read, output, requests = sums
+                    found.append(
+                        Stretch(percent - start[0], written, read, output, seconds=at - start[1], requests=requests)
+                    )
                 start = percent, at
                 sums = [0.0] * 4
         return found

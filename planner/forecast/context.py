@@ -16,15 +16,17 @@ from cachelane.planner import tuning
 
 
 class Terms(NamedTuple):
-    """What a request is billed under: its model, its speed and place (as `form` has them), and its TTL."""
+    """What a request is billed under: its model, its speed and place, and its TTL."""
 
     model: Model
-    form: Usage
+    speed_and_place: Usage
     ttl: int
 
     def usage(self, size: float, read: float, output: int = 0) -> Usage:
         read = max(0, min(read, size))
-        return self.form.like(read=read, written=max(0, size - read), long=self.ttl == ONE_HOUR, output=output)
+        return self.speed_and_place.like(
+            read=read, written=max(0, size - read), long=self.ttl == ONE_HOUR, output=output
+        )
 
     def request(self, size: float, read: float, output: int = 0, times: float = 1) -> Bill:
         return Bill.of(self.model, self.usage(size, read, output), times)

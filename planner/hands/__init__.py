@@ -1,1 +1,1 @@
-"""The parts of `Session`: its answers to each hand, and the books that both keep. Only `Session` calls them."""
+"""The parts of `Session`: its answers to each hand, and the bookkeeper that both keep. Only `Session` calls them."""

@@ -6,7 +6,7 @@ from cachelane.core.prompt import CHARS_PER_TOKEN, fingerprint
 from cachelane.core.rows import LISTING_ID, MOST_ROWS
 from cachelane.planner import keeping, tuning
 from cachelane.planner.accounting import lessons
-from cachelane.planner.books import Books
+from cachelane.planner.bookkeeper import Bookkeeper
 from cachelane.planner.choose import Option, choose
 from cachelane.planner.events import Cause, Consulted, Facts
 from cachelane.planner.forecast.outlook import Outlook
@@ -23,19 +23,19 @@ from cachelane.planner.orders import (
     ReplaceHistory,
 )
 from cachelane.planner.pause import Cue, Pause
-from cachelane.planner.pruning import Effect, Pruning
+from cachelane.planner.pruning import PruneEffect, Pruning
 from cachelane.planner.state import MAIN, Thread
 
 
 class Histories:
-    def __init__(self, books: Books) -> None:
-        self._books = books
-        self._view = books.view
-        self._client = books.client
+    def __init__(self, bookkeeper: Bookkeeper) -> None:
+        self._bookkeeper = bookkeeper
+        self._view = bookkeeper.view
+        self._client = bookkeeper.client
 
     def _outlook(self, agent: str, thread: Thread, model: str, size: int, at: float) -> Outlook:
         terms = self._view.terms(thread, thread.ttl or self._client.ttl)
-        terms = terms._replace(model=self._books.knowledge.models[model or thread.model])
+        terms = terms._replace(model=self._bookkeeper.knowledge.models[model or thread.model])
         return self._view.outlook(agent, thread, terms, size=size, at=at)
 
     def _is_cold(self, agent: str, thread: Thread, facts: Facts, at: float) -> bool:
@@ -46,7 +46,9 @@ class Histories:
         has_switched = bool(facts.model and thread.selected) and facts.model != thread.selected
         return self._client.known_cold or (thread.requests > 0 and (has_switched or at > thread.warm_until))
 
-    def _pays(self, thread: Thread, outlook: Outlook, effect: Effect, at: float, *, cold: bool, mid_turn: bool) -> bool:
+    def _pays(
+        self, thread: Thread, outlook: Outlook, effect: PruneEffect, at: float, *, cold: bool, mid_turn: bool
+    ) -> bool:
         terms = outlook.terms
         leave = Option(False, now=terms.request(outlook.size, read=0 if cold else outlook.size))
         still_cached = 0 if cold else thread.pruning.still_cached(is_proxied=thread.is_proxied)
@@ -55,7 +57,7 @@ class Histories:
         return choose(self._view.budget(at, plain), leave, options).what
 
     def _seems_to_pay(self, agent: str, facts: Facts, at: float, *, mid_turn: bool, cold: bool = False) -> bool:
-        thread = self._books.thread(agent)
+        thread = self._bookkeeper.thread(agent)
         size = thread.size if mid_turn or facts.size is None else facts.size
         if not self._view.may_prune(thread, at) or thread.compacted or size < tuning.SMALLEST_PRUNE:
             return False
@@ -71,12 +73,12 @@ class Histories:
 
     def while_tools_run(self, agent: str, facts: Facts, at: float) -> list[Order]:
         """The client shows a prune that is declined, so where there is time, the rows are seen first."""
-        pruning = self._books.thread(agent).pruning
+        pruning = self._bookkeeper.thread(agent).pruning
         pruning.is_being_weighed = self._seems_to_pay(agent, facts, at, mid_turn=True)
         return [Look(agent)] if pruning.is_being_weighed else []
 
     def consulted(self, event: Consulted, *, is_as_we_left_it: bool) -> list[Order]:
-        thread = self._books.thread(event.agent)
+        thread = self._bookkeeper.thread(event.agent)
         if event.cause is Cause.LOOK and thread.pruning.is_being_weighed:
             thread.pruning.is_being_weighed = False
             self._prune(thread, event)
@@ -100,7 +102,7 @@ class Histories:
             return bool(self._client.chosen_window) and self._view.may_summarise
         return is_as_we_left_it and not self._client.prompted and self._view.may_summarise_at_pause(thread, event.at)
 
-    def _prompts(self, thread: Thread, event: Consulted) -> list[keeping.Said]:
+    def _prompts(self, thread: Thread, event: Consulted) -> list[keeping.UserPrompt]:
         return keeping.prompts_in(event.rows, 1 / self._view.terms(thread).model.chars_per_token)
 
     def _beside_a_summary(self, thread: Thread, event: Consulted) -> list[Order]:
@@ -125,11 +127,11 @@ class Histories:
         model = event.facts.model if event.agent == MAIN else ""
         outlook = self._outlook(event.agent, thread, model=model, size=size, at=event.at)
         selection = self._select(event, outlook)
-        effect = Effect(size, refetches=0)
+        effect = PruneEffect(size, refetches=0)
         if selection:
             outlook.size += selection.unsent_tokens
             left = min(outlook.size, thread.pruning.opening + selection.kept_tokens)
-            effect = Effect(left, refetches=selection.refetches, returning=selection.returning)
+            effect = PruneEffect(left, refetches=selection.refetches, returning=selection.returning)
         prompts = self._prompts(thread, event)
         thread.pruning.note_look(outlook.size, effect, thread.requests)
         thread.pruning.prompts_fit = 0 < len(event.rows) < MOST_ROWS and keeping.all_fit(prompts)
@@ -139,7 +141,7 @@ class Histories:
             return []
         return self._replace(thread, event, selection, size=outlook.size, effect=effect)
 
-    def _is_worth_it(self, thread: Thread, event: Consulted, outlook: Outlook, effect: Effect) -> bool:
+    def _is_worth_it(self, thread: Thread, event: Consulted, outlook: Outlook, effect: PruneEffect) -> bool:
         if event.cause is not Cause.PRUNE:  # the other way is a summary
             return effect.left <= tuning.ENOUGH_FREED * min(outlook.size, outlook.compacts_at)
         cold = self._is_cold(event.agent, thread, event.facts, event.at)
@@ -147,7 +149,7 @@ class Histories:
         return self._pays(thread, outlook, effect, event.at, cold=cold, mid_turn=mid_turn)
 
     def _replace(
-        self, thread: Thread, event: Consulted, selection: Selection, size: int, effect: Effect
+        self, thread: Thread, event: Consulted, selection: Selection, size: int, effect: PruneEffect
     ) -> list[Order]:
         thread.pruning.begin(
             size, effect, kept_tokens=selection.kept_tokens, calls=selection.calls, requests=thread.requests
@@ -157,7 +159,7 @@ class Histories:
             handles=[row.handle for row in selection.kept],
             listing=selection.listing,
             listing_at=selection.listing_at,
-            listing_id=f"{LISTING_ID}{fingerprint(self._books.identity, event.agent, str(event.at)):x}",
+            listing_id=f"{LISTING_ID}{fingerprint(self._bookkeeper.identity, event.agent, str(event.at)):x}",
             effect=effect,
             must_stay=list(keeping.lasting_attachments(event.rows)),
         )
@@ -171,12 +173,12 @@ class Histories:
 
     def note_loss(self, agent: str, at: float) -> None:
         """The client dropped something that should have stayed, so it does not work as we know it."""
-        learned = self._view.lessons(self._books.thread(agent))
+        learned = self._view.lessons(self._bookkeeper.thread(agent))
         learned.stand_down(lessons.PRUNING, "Claude Code dropped a rule or a prompt along with a pruned call", at)
 
     def notice_other_history(self, facts: Facts) -> None:
         """After a rewind, or work that we did not see, what was known of the old history no longer holds."""
-        main = self._books.thread(MAIN)
+        main = self._bookkeeper.thread(MAIN)
         main.pruning.is_fresh = facts.size == 0 and not main.requests
         if not main.requests or main.compacted or main.pruning.pending or facts.size is None:
             return

@@ -6,7 +6,7 @@ from cachelane.core.bill import NOTHING
 from cachelane.core.models import COMPACTION_BUFFER
 from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR
 from cachelane.planner.accounting.lessons import COMPACTION
-from cachelane.planner.books import Books
+from cachelane.planner.bookkeeper import Bookkeeper
 from cachelane.planner.choose import Option, choose
 from cachelane.planner.moves import compact, promote
 from cachelane.planner.orders import Configure, Order
@@ -17,10 +17,10 @@ WINDOW = "autoCompactWindow"
 
 
 class Overrides:
-    def __init__(self, books: Books) -> None:
-        self._books = books
-        self._view = books.view
-        self._client = books.client
+    def __init__(self, bookkeeper: Bookkeeper) -> None:
+        self._bookkeeper = bookkeeper
+        self._view = bookkeeper.view
+        self._client = bookkeeper.client
 
     def follow(self, held: frozenset[str]) -> None:
         """An override that was refused, or put back by a reload, is no longer ours."""
@@ -55,7 +55,7 @@ class Overrides:
     def withdraw(self, at: float) -> list[Order]:
         """Gives back whatever has served its turn, or is now against a switch."""
         client = self._client
-        main = self._books.thread(MAIN)
+        main = self._bookkeeper.thread(MAIN)
         orders: list[Order] = []
         if client.chosen_ttl and not self._ttl_still_holds(at):
             orders += self._set_ttl(0)  # which is free: a 5-minute marker reads a 1-hour entry
@@ -73,7 +73,7 @@ class Overrides:
         """Only a cold conversation changes its TTL, since a 1-hour marker disregards a 5-minute entry."""
         view = self._view
         config = view.config
-        main = self._books.thread(MAIN)
+        main = self._bookkeeper.thread(MAIN)
         is_cold = main.requests and (main.compacted or at > main.warm_until)
         if not is_cold or main.is_proxied or not self._may_choose_ttl or not promote.is_wanted(config):
             return []
@@ -88,7 +88,7 @@ class Overrides:
 
     def window_after_reply(self, at: float, *, mid_turn: bool) -> list[Order]:
         view = self._view
-        main = self._books.thread(MAIN)
+        main = self._bookkeeper.thread(MAIN)
         if self._client.chosen_window or not view.needs_a_summary(main) or not self._may_narrow_window(main, at):
             return []
         outlook = view.outlook(MAIN, main, view.terms(main), size=main.size, at=at)

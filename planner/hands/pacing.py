@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from cachelane.core import words
 from cachelane.core.pace import EFFORTS, LOWER_EFFORT, QUIET, SMALL_READERS, STEP_NAMES
-from cachelane.planner.books import Books
+from cachelane.planner.bookkeeper import Bookkeeper
 from cachelane.planner.events import Metered, Spawning
 from cachelane.planner.orders import LowerEffort, Notice, Order, TakeSteps, UseSmallModel
 from cachelane.planner.pace import Pace
@@ -12,13 +12,13 @@ from cachelane.planner.state import Paced
 
 
 class Pacing:
-    def __init__(self, books: Books) -> None:
-        self._books = books
-        self._view = books.view
+    def __init__(self, bookkeeper: Bookkeeper) -> None:
+        self._bookkeeper = bookkeeper
+        self._view = bookkeeper.view
 
     @property
     def _paced(self) -> Paced:
-        return self._books.client.paced
+        return self._bookkeeper.client.paced
 
     def _note_objections(self, pace: Pace, event: Metered) -> None:
         paced = self._paced
@@ -40,7 +40,7 @@ class Pacing:
 
     def _lower_efforts(self, pace: Pace, model: str) -> dict[str, str]:
         """A session that is started later, at another level than the usual, has had that chosen for it."""
-        if not self._books.knowledge.models[model].takes_effort_per_message:  # elsewhere a change breaks the cache
+        if not self._bookkeeper.knowledge.models[model].takes_effort_per_message:  # elsewhere a change breaks the cache
             return {}
         paced = self._paced
         known = (paced.efforts if paced.has_chosen_before else pace.efforts).get(model)
@@ -63,10 +63,10 @@ class Pacing:
         return [Notice(text)]
 
     def metered(self, event: Metered) -> list[Order]:
-        pace = self._books.knowledge.paces.setdefault(event.account, Pace())
+        pace = self._bookkeeper.knowledge.paces.setdefault(event.account, Pace())
         paced = self._paced
         self._note_objections(pace, event)
-        is_on = self._books.knowledge.config["pace.enabled"]
+        is_on = self._bookkeeper.knowledge.config["pace.enabled"]
         if not is_on:
             pace.start_afresh()
         elif event.forecasts is not None:

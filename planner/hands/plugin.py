@@ -8,7 +8,7 @@ from cachelane.core.config import MODES
 from cachelane.core.prompt import CHARS_PER_TOKEN, FIVE_MINUTES, ONE_HOUR
 from cachelane.planner import events, expiry, globs, shrinkers, tuning
 from cachelane.planner.accounting.observed import Role
-from cachelane.planner.books import Books
+from cachelane.planner.bookkeeper import Bookkeeper
 from cachelane.planner.choose import Option, choose
 from cachelane.planner.events import Facts
 from cachelane.planner.forecast.habits import DELEGATE, NOBODY, USER
@@ -45,13 +45,13 @@ _MODE_REPLIES = {
 
 
 class PluginHand:
-    def __init__(self, books: Books) -> None:
-        self._books = books
-        self._view = books.view
-        self._client = books.client
-        self._replies = Replies(books)
-        self._overrides = Overrides(books)
-        self._histories = Histories(books)
+    def __init__(self, bookkeeper: Bookkeeper) -> None:
+        self._bookkeeper = bookkeeper
+        self._view = bookkeeper.view
+        self._client = bookkeeper.client
+        self._replies = Replies(bookkeeper)
+        self._overrides = Overrides(bookkeeper)
+        self._histories = Histories(bookkeeper)
 
     def handle(self, event: events.Told) -> list[Order]:
         self._take_in(event.facts)
@@ -71,7 +71,7 @@ class PluginHand:
             case events.Woke():
                 return self._woke(event)
             case events.Consulted():
-                main = self._books.thread(MAIN)
+                main = self._bookkeeper.thread(MAIN)
                 return self._histories.consulted(event, is_as_we_left_it=self._is_as_we_left_it(main, event.facts))
             case events.Lost():
                 self._histories.note_loss(event.agent, event.at)
@@ -100,7 +100,7 @@ class PluginHand:
             client.has_short_pings = facts.has_short_pings
 
     def _next_wake(self, at: float) -> WakeAt:
-        times = [expiry.wake_time(self._view, *named, at) for named in self._books.state.threads.items()]
+        times = [expiry.wake_time(self._view, *named, at) for named in self._bookkeeper.state.threads.items()]
         soonest = min(times, default=math.inf)
         return WakeAt(soonest if soonest < math.inf else None)
 
@@ -111,7 +111,7 @@ class PluginHand:
 
     def _started(self, event: events.Started) -> list[Order]:
         client = self._client
-        main = self._books.thread(MAIN)
+        main = self._bookkeeper.thread(MAIN)
         self._overrides.follow(frozenset())
         client.has_plugin = True
         client.prompted = False
@@ -158,7 +158,7 @@ class PluginHand:
         return [Respond(reply), self._offer_output()]
 
     def _rested(self, event: events.Rested) -> list[Order]:
-        main = self._books.thread(MAIN)
+        main = self._bookkeeper.thread(MAIN)
         self._client.prompted = False
         if main.waiting != NOBODY:
             main.waiting = DELEGATE if event.awaited else USER
@@ -185,7 +185,7 @@ class PluginHand:
         if not stages:
             return []
         text = shrinkers.apply_stages(event.output, stages)
-        thread = self._books.thread(event.agent)
+        thread = self._bookkeeper.thread(event.agent)
         tokens = (len(event.output) - len(text)) // CHARS_PER_TOKEN
         thread.shrunk += tokens
         thread.newly_shrunk += tokens
@@ -200,7 +200,7 @@ class PluginHand:
 
     def _woke(self, event: events.Woke) -> list[Order]:
         """One order at a time, the main thread's first. If another thread is due, the next wake-up follows at once."""
-        threads = self._books.state.threads
+        threads = self._bookkeeper.state.threads
         due = [
             agent
             for agent, thread in threads.items()
@@ -262,5 +262,5 @@ class PluginHand:
         # One that has been silent for an hour was stopped in the middle of a call.
         return any(
             agent != MAIN and thread.waiting != NOBODY and event.at - thread.at < ONE_HOUR
-            for agent, thread in self._books.state.threads.items()
+            for agent, thread in self._bookkeeper.state.threads.items()
         )

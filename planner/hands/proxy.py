@@ -14,7 +14,7 @@ from cachelane.core.usage import Usage
 from cachelane.planner import events, tuning
 from cachelane.planner.accounting import checks, drift, lessons, sizes
 from cachelane.planner.accounting.observed import Observed, Previous, Role, Sending
-from cachelane.planner.books import Books
+from cachelane.planner.bookkeeper import Bookkeeper
 from cachelane.planner.choose import Budget, Option, choose
 from cachelane.planner.draft import Draft
 from cachelane.planner.forecast.context import Terms
@@ -35,32 +35,32 @@ class _Begun(NamedTuple):
 
 
 class ProxyHand:
-    def __init__(self, books: Books, moves: Sequence[RequestMove]) -> None:
-        self._books = books
-        self._view = books.view
-        self._client = books.client
+    def __init__(self, bookkeeper: Bookkeeper, moves: Sequence[RequestMove]) -> None:
+        self._bookkeeper = bookkeeper
+        self._view = bookkeeper.view
+        self._client = bookkeeper.client
         self._moves = moves
         self._begun: dict[int, _Begun] = {}  # by the plan's id
-        self._unmarked = books.knowledge.unmarked
+        self._unmarked = bookkeeper.knowledge.unmarked
 
     def _lessons(self, plan: Plan) -> lessons.Lessons:
-        return self._books.lessons_for(plan.prompt, plan.traits)
+        return self._bookkeeper.lessons_for(plan.prompt, plan.traits)
 
     def _draft(self, event: events.Requested | Plan) -> Draft:
         return Draft(
             config=self._view.config,
-            lessons=self._books.lessons_for(event.prompt, event.traits),
+            lessons=self._bookkeeper.lessons_for(event.prompt, event.traits),
             agent=event.agent,
             conversation=event.conversation,
             prompt=event.prompt,
             traits=event.traits,
             at=event.at,
-            plugin_prunes=self._view.plugin_prunes(self._books.thread(event.agent), event.at),
+            plugin_prunes=self._view.plugin_prunes(self._bookkeeper.thread(event.agent), event.at),
         )
 
-    def _plain_terms(self, plan: Plan, form: Usage) -> Terms:
+    def _plain_terms(self, plan: Plan, speed_and_place: Usage) -> Terms:
         is_chosen = plan.agent == MAIN and self._client.chosen_ttl
-        return Terms(plan.conversation.model, form.like(), FIVE_MINUTES if is_chosen else plan.prompt.ttl)
+        return Terms(plan.conversation.model, speed_and_place.like(), FIVE_MINUTES if is_chosen else plan.prompt.ttl)
 
     # A request
 
@@ -95,8 +95,8 @@ class ProxyHand:
         """Joining a conversation midway, take its cache to be live. The other guess could rewrite a warm prefix."""
         conversation = event.conversation
         prompt = event.prompt
-        thread = self._books.thread(event.agent)
-        was_seen = conversation.last_at or self._books.relayed(event.agent).plan or thread.compacted
+        thread = self._bookkeeper.thread(event.agent)
+        was_seen = conversation.last_at or self._bookkeeper.relayed(event.agent).plan or thread.compacted
         has_lapsed = thread.requests and (event.at > thread.warm_until or thread.model != prompt.model)
         if was_seen or has_lapsed or self._client.known_cold or not prompt.markers:
             return
@@ -117,18 +117,18 @@ class ProxyHand:
     def _budget(self, draft: Draft, terms: Terms, size: int) -> Budget:
         at = draft.at
         if draft.prompt.markers:
-            return self._view.budget(at, plain=self._books.thread(draft.agent).baseline.expected(terms, size, at))
+            return self._view.budget(at, plain=self._bookkeeper.thread(draft.agent).baseline.expected(terms, size, at))
         times = 1 if self._unmarked.has_bet(at) else tuning.FIRST_WRITE_GRACE
-        budget = self._view.budget(at, plain=Bill.of(terms.model, terms.form.like(input=size), times))
+        budget = self._view.budget(at, plain=Bill.of(terms.model, terms.speed_and_place.like(input=size), times))
         return budget._replace(promised=budget.promised + self._unmarked.surcharges(at))
 
     def _improved(self, draft: Draft, plan: Plan) -> Plan:
         """Each move in turn may better the plan that the one before it left."""
         view = self._view
-        thread = self._books.thread(draft.agent)
-        thread.lessons_key = thread.lessons_key or self._books.lessons_key(draft.prompt, draft.traits)
+        thread = self._bookkeeper.thread(draft.agent)
+        thread.lessons_key = thread.lessons_key or self._bookkeeper.lessons_key(draft.prompt, draft.traits)
         size = plan.predicted.prompt
-        terms = self._plain_terms(plan, thread.form._replace(fast=draft.traits.fast))
+        terms = self._plain_terms(plan, thread.speed_and_place._replace(fast=draft.traits.fast))
         budget = self._budget(draft, terms, size)
         reuse = NO_REUSE
         if not draft.prompt.markers:
@@ -147,7 +147,7 @@ class ProxyHand:
         prompt = plan.prompt
         if not plan.traits.side:
             conversation.frozen = plan.effect.frozen
-            self._books.relayed(plan.agent).unanswered += 1
+            self._bookkeeper.relayed(plan.agent).unanswered += 1
         if not plan.traits.side or prompt.extends(*conversation.sent):
             conversation.sent = prompt.tip
         if not prompt.markers and (written := plan.predicted.written):
@@ -157,7 +157,7 @@ class ProxyHand:
             self._unmarked.begin_write(id(plan), write)
 
     def failed(self, event: events.Failed) -> list[Order]:
-        relayed = self._books.relayed(event.plan.agent)
+        relayed = self._bookkeeper.relayed(event.plan.agent)
         relayed.failures += 1
         should_resend = checks.should_resend(self._lessons(event.plan), event.plan, event.status, relayed.failures)
         return [Resend()] if should_resend else []
@@ -167,17 +167,17 @@ class ProxyHand:
         self._stop_waiting(plan)
 
     def _stop_waiting(self, plan: Plan) -> None:
-        relayed = self._books.relayed(plan.agent)
+        relayed = self._bookkeeper.relayed(plan.agent)
         if not plan.traits.side:
             relayed.unanswered = max(0, relayed.unanswered - 1)
 
     def accepted(self, event: events.Accepted) -> list[Order]:
         """The cache's clock is already running, so pings may start too. Says which plan really went out."""
         plan = event.plan
-        books = self._books
+        bookkeeper = self._bookkeeper
         conversation = plan.conversation
-        thread = books.thread(plan.agent)
-        relayed = self._books.relayed(plan.agent)
+        thread = bookkeeper.thread(plan.agent)
+        relayed = self._bookkeeper.relayed(plan.agent)
         self._stop_waiting(plan)
         if event.refusal:
             self._unmarked.end_write(id(plan))
@@ -187,7 +187,7 @@ class ProxyHand:
                 conversation.frozen = NOTHING_FROZEN
                 conversation.shrinker.restart()
         relayed.failures = 0
-        books.note_proxied(event.usage)
+        bookkeeper.note_proxied(event.usage)
         conversation.cache.record(plan.layout, live=plan.live, markers=plan.markers, lookup=plan.lookup, now=plan.at)
         thread.agent_type = plan.traits.agent_type or thread.agent_type
         was_renewed = thread.pings > 0 and plan.at > thread.at + thread.ttl and plan.is_warm
@@ -197,17 +197,17 @@ class ProxyHand:
         return [Send(plan)]
 
     def _sending(self, plan: Plan) -> Sending:
-        return Sending(self._books.knowledge.models[plan.prompt.model], plan.ttl)
+        return Sending(self._bookkeeper.knowledge.models[plan.prompt.model], plan.ttl)
 
     def _begin_turn(self, plan: Plan, usage: Usage) -> None:
-        thread = self._books.thread(plan.agent)
-        relayed = self._books.relayed(plan.agent)
+        thread = self._bookkeeper.thread(plan.agent)
+        relayed = self._bookkeeper.relayed(plan.agent)
         if not plan.prompt.markers:
             is_bet = plan.last in plan.markers and not plan.conversation.last_at
             cached = plan.conversation.cache.entries
             self._unmarked.note_accepted(plan.prompt, plan.at, cached, is_bet=is_bet, was_read=plan.lookup.hit >= 0)
-        self._books.began(plan.agent, plan.at, self._sending(plan), "proxy", foreign=plan.traits.foreign)
-        thread.lessons_key = self._books.lessons_key(plan.prompt, plan.traits)
+        self._bookkeeper.began(plan.agent, plan.at, self._sending(plan), "proxy", foreign=plan.traits.foreign)
+        thread.lessons_key = self._bookkeeper.lessons_key(plan.prompt, plan.traits)
         thread.cached = usage.prompt
         thread.size = usage.prompt
         if not plan.traits.pingable or not usage.cache_read + usage.written:
@@ -227,9 +227,9 @@ class ProxyHand:
         begun = self._begun.pop(id(plan))
         if not reply.billed or not reply.billed.usage.prompt:  # a refusal, perhaps, which is free
             return []
-        self._books.note_proxied(reply.billed.usage)
-        plan.conversation.model = self._books.knowledge.models.serving(plan.prompt.model, reply.model)
-        observed = self._books.observe_plan(plan, Role.SIDE if plan.traits.side else Role.TURN, reply.billed)
+        self._bookkeeper.note_proxied(reply.billed.usage)
+        plan.conversation.model = self._bookkeeper.knowledge.models.serving(plan.prompt.model, reply.model)
+        observed = self._bookkeeper.observe_plan(plan, Role.SIDE if plan.traits.side else Role.TURN, reply.billed)
         observed.message_id = reply.id or None
         # The id that was asked for names the thread's model, and the reply may give another for the same one.
         is_same_model = begun.previous.model == plan.prompt.model
@@ -237,9 +237,9 @@ class ProxyHand:
         explained: list[Order] = []
         if plan.traits.compaction and reply.whole:
             observed.role = Role.COMPACTION
-            turns = self._books.compaction(observed)
+            turns = self._bookkeeper.compaction(observed)
         elif plan.traits.side:
-            turns = self._books.side_request(observed)
+            turns = self._bookkeeper.side_request(observed)
         else:
             predicted = plan.predicted
             turns = self._turn(event, begun, observed)
@@ -251,7 +251,7 @@ class ProxyHand:
         plan = event.plan
         conversation = plan.conversation
         before = begun.before
-        thread = self._books.thread(plan.agent)
+        thread = self._bookkeeper.thread(plan.agent)
         is_our_miss = self._is_our_miss(event, begun, thread)
         newly_pruned = len(plan.effect.pruned) - conversation.pruned
         sizes.calibrate(plan, before, event.reply, thread)
@@ -269,7 +269,7 @@ class ProxyHand:
         observed.hidden_tools = self._view.deferred(plan.agent)
         observed.calls = list(event.reply.calls.values())
         observed.is_resting = event.reply.whole and not event.reply.calls
-        turns = self._books.turn(observed)
+        turns = self._bookkeeper.turn(observed)
         record = turns[0]
         if found:
             record.drift_region = found.region
@@ -280,7 +280,7 @@ class ProxyHand:
         record.shrunk_tokens = int(conversation.per_text * (plan.shrunk_tokens + by_plugin))
         conversation.pruned = len(plan.effect.pruned)
         if not plan.traits.foreign:
-            self._books.knowledge.habits.refetches += conversation.references.take_surplus_rereads()
+            self._bookkeeper.knowledge.habits.refetches += conversation.references.take_surplus_rereads()
         return turns
 
     @staticmethod
@@ -316,4 +316,4 @@ class ProxyHand:
     def forgotten(self, agent: str) -> None:
         self._view.relayed.pop(agent, None)
         if agent != MAIN:
-            self._books.state.threads.pop(agent, None)
+            self._bookkeeper.state.threads.pop(agent, None)

@@ -11,7 +11,7 @@ from cachelane.planner import expiry, tuning
 from cachelane.planner.accounting import lessons
 from cachelane.planner.accounting.baseline import is_hit
 from cachelane.planner.accounting.observed import Observed, Role, Sending
-from cachelane.planner.books import Books
+from cachelane.planner.bookkeeper import Bookkeeper
 from cachelane.planner.events import Outcome, Replied
 from cachelane.planner.forecast.habits import USER
 from cachelane.planner.moves import compact
@@ -31,16 +31,16 @@ def _ttl_of(usage: Usage, thread: Thread) -> int:
 
 
 class Replies:
-    def __init__(self, books: Books) -> None:
-        self._books = books
-        self._view = books.view
-        self._client = books.client
+    def __init__(self, bookkeeper: Bookkeeper) -> None:
+        self._bookkeeper = bookkeeper
+        self._view = bookkeeper.view
+        self._client = bookkeeper.client
 
     def lessons_key(self, model: str) -> str:
         return f"plugin {model} {'subscription' if self._client.subscription else 'key'}"
 
     def enter(self, event: Replied) -> list[Order]:
-        thread = self._books.thread(event.agent)
+        thread = self._bookkeeper.thread(event.agent)
         thread.agent_type = event.agent_type or thread.agent_type
         if event.role is Role.PING:
             return self._ping(event, thread)
@@ -49,12 +49,14 @@ class Replies:
         thread.setup = event.facts.setup
         thread.selected = event.facts.selected
         usage = event.billed.usage
-        return self._turn(event, thread) if usage.prompt and not self._books.was_proxied(usage) else []
+        return self._turn(event, thread) if usage.prompt and not self._bookkeeper.was_proxied(usage) else []
 
     def _observe(self, event: Replied, thread: Thread, usage: Usage, ttl: int) -> Observed:
-        sent = Sending(self._books.knowledge.models[event.model or thread.model], ttl, event.effort)
+        sent = Sending(self._bookkeeper.knowledge.models[event.model or thread.model], ttl, event.effort)
         billed = event.billed if usage is event.billed.usage else Billed(usage, usage.prompt)
-        return self._books.observe(event.agent, event.at, source="plugin", role=event.role, billed=billed, sent=sent)
+        return self._bookkeeper.observe(
+            event.agent, event.at, source="plugin", role=event.role, billed=billed, sent=sent
+        )
 
     def _turn(self, event: Replied, thread: Thread) -> list[Order]:
         usage = event.billed.usage
@@ -66,14 +68,14 @@ class Replies:
         only_pings_kept_it = thread.pings and thread.at + thread.ttl < event.at < thread.warm_until
         if only_pings_kept_it and not thread.compacted and is_hit(usage, thread.cached):
             self._view.lessons(thread).worked(lessons.KEEPALIVE, event.at)
-        self._books.began(event.agent, event.at, observed.sent, "plugin")
+        self._bookkeeper.began(event.agent, event.at, observed.sent, "plugin")
         thread.lessons_key = self.lessons_key(thread.model)
         own_tools = tuning.OWN_TOOL_TOKENS if self._client.has_plugin and self._client.switches.offers_recall else 0
         observed.hidden_tools = self._view.deferred(event.agent)
         observed.hidden = observed.hidden_tools + thread.shrunk - thread.fetched - own_tools
         observed.calls = event.calls
         observed.is_resting = not event.calls
-        turns = self._books.turn(observed)
+        turns = self._bookkeeper.turn(observed)
         turns[0].shrunk_tokens = thread.newly_shrunk
         thread.newly_shrunk = 0
         return _records(turns)
@@ -85,8 +87,8 @@ class Replies:
         if usage.prompt or not (usage.output or event.client_usd):
             return usage
         if event.at < thread.warm_until:
-            return thread.form.like(read=thread.size, output=usage.output)
-        return thread.form.like(written=thread.size, output=usage.output)
+            return thread.speed_and_place.like(read=thread.size, output=usage.output)
+        return thread.speed_and_place.like(written=thread.size, output=usage.output)
 
     def _ping(self, event: Replied, thread: Thread) -> list[Order]:
         usage = self._usage_of_a_fork(event, thread)
@@ -100,13 +102,13 @@ class Replies:
         observed = self._observe(event, thread, usage, expiry.plugin_ping_ttl(self._view, thread))
         planned = expiry.plugin_ping(self._view, thread)
         is_current = thread.pause is Pause.PINGING
-        turns, did_renew = self._books.ping(observed, planned, expected_read=expected_read if is_current else 0)
+        turns, did_renew = self._bookkeeper.ping(observed, planned, expected_read=expected_read if is_current else 0)
         thread.follow(Cue.PING_RENEWED if did_renew else Cue.PING_WAS_IN_VAIN)
         return _records(turns)
 
     def _with_retries(self, event: Replied, thread: Thread, usage: Usage) -> Usage:
         """A summary that is cut short is tried again, and only the client's own total shows it. Output stands in."""
-        model = self._books.knowledge.models[event.model or thread.model]
+        model = self._bookkeeper.knowledge.models[event.model or thread.model]
         reported = DOLLARS.price(model, usage, event.at)
         if not model.prices or event.client_usd <= tuning.UNREPORTED_RETRY * reported:
             return usage
@@ -122,7 +124,9 @@ class Replies:
         turns: list[Turn] = []
         if usage.prompt:
             ttl = self._client.ttl if event.agent == MAIN else thread.ttl
-            turns = self._books.compaction(self._observe(event, thread, self._with_retries(event, thread, usage), ttl))
+            turns = self._bookkeeper.compaction(
+                self._observe(event, thread, self._with_retries(event, thread, usage), ttl)
+            )
         thread.follow(Cue.SUMMARY_ENDED)
         if event.outcome is Outcome.DONE and not is_useless:
             thread.compacted = True

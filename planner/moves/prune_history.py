@@ -18,7 +18,7 @@ from cachelane.planner.choose import Option
 from cachelane.planner.forecast.outlook import Outlook
 from cachelane.planner.forecast.references import References
 from cachelane.planner.protection import Protection
-from cachelane.planner.pruning import Effect
+from cachelane.planner.pruning import PruneEffect
 
 
 @dataclass(slots=True)
@@ -133,7 +133,7 @@ def _tokens_with_attachments(row: HistoryRow) -> int:
     return row.block.tokens + row.brings + sum(text_tokens(len(text)) for text in row.attached)
 
 
-def afterwards(outlook: Outlook, effect: Effect, *, mid_turn: bool = False) -> Bill:
+def afterwards(outlook: Outlook, effect: PruneEffect, *, mid_turn: bool = False) -> Bill:
     """What a prune changes in the requests that follow it. Left alone, the same tokens would go in a later one."""
     freed = outlook.size - effect.left - effect.returning
     requests = outlook.requests_within(freed * tuning.PRUNE_HORIZON)
@@ -143,7 +143,7 @@ def afterwards(outlook: Outlook, effect: Effect, *, mid_turn: bool = False) -> B
     return refetching + interruption - spared
 
 
-def options(outlook: Outlook, effect: Effect, still_cached: int, *, mid_turn: bool) -> Iterator[Option[bool]]:
+def options(outlook: Outlook, effect: PruneEffect, still_cached: int, *, mid_turn: bool) -> Iterator[Option[bool]]:
     """`still_cached` is the start of the prompt that is read even after a prune."""
     if outlook.size - effect.left >= tuning.SMALLEST_PRUNE:
         terms = outlook.terms

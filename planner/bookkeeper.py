@@ -24,7 +24,7 @@ _MOST_THREADS = 500
 _MOST_PROXIED_REPLIES = 256
 
 
-class Books:
+class Bookkeeper:
     def __init__(self, identity: str, knowledge: Knowledge, state: SessionState) -> None:
         self.identity = identity
         self.knowledge = knowledge
@@ -163,7 +163,7 @@ class Books:
     @staticmethod
     def _move_on(thread: Thread, observed: Observed) -> None:
         usage = observed.billed.usage
-        thread.form = usage.like()
+        thread.speed_and_place = usage.like()
         thread.cached_before = observed.previous.cached
         thread.cached = observed.billed.context
         thread.size = thread.cached + usage.output
