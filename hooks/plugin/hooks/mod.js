@@ -91,8 +91,9 @@ async function* onStep($, e, next) {
     heard.requestsEnded++
   }
   if (!step.usage) return step
-  const fields = {
-    ...(await attempt(() => aboutReply($, e.agentId))),
+  const about = attempt(() => aboutReply($, e.agentId)) // the next tool need not wait for it
+  const fields = async () => ({
+    ...(await about),
     role: e.agentId ? 'subagent' : 'main',
     agent: e.agentId,
     began_at,
@@ -103,8 +104,8 @@ async function* onStep($, e, next) {
     chosen_effort: String(e.effort ?? ''),
     usage: step.usage,
     calls: step.toolUses.map(({ name }) => name),
-  }
-  const told = isBrief(step) ? send($, 'reply', () => fields) : tell($, 'reply', () => fields)
+  })
+  const told = isBrief(step) ? send($, 'reply', fields) : tell($, 'reply', fields)
   const looked = told.then(answer => answer.look && showHistory($, 'look', e.agentId))
   attempt(() => $.session.waitUntil(looked))
   return step
