@@ -192,6 +192,7 @@ def limits():
 
     write(fill)
     figures = {command: times_python(command.split()) for command in ("limits", "status", "status --limits")}
+    figures["statusline"] = times_python(["statusline"], {"session_id": "session499-0"})
     slower = "report --no-open", "export --name a --out " + str(Path.home() / "a.csv")
     return (
         figures
