@@ -7,6 +7,7 @@ leaves every message block as it was, and indexes still sort in cache order.
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
@@ -25,6 +26,12 @@ WRITING_TOOLS = "Edit", "MultiEdit", "NotebookEdit", "Write"
 _PATH_FIELDS = "file_path", "notebook_path", "path"
 _MASK = (1 << 63) - 1
 _ROOT_BLOCKS = 64  # of a first message, which are enough to name its conversation
+
+GiveWay = Callable[[], None]  # called between the steps of a long walk through a prompt, to let other work run
+
+
+def go_on() -> None:
+    """The `GiveWay` for when nothing else is waiting."""
 
 
 @dataclass(slots=True)

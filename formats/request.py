@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cachelane.core import prompt as prompts
-from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR, Block, History, Prompt, as_blocks, read_block
+from cachelane.core.prompt import FIVE_MINUTES, ONE_HOUR, Block, GiveWay, History, Prompt, as_blocks, go_on, read_block
 from cachelane.formats.spans import Scanner
 
 _ATTRIBUTION = "x-anthropic-billing-header"
@@ -134,8 +134,11 @@ def _has_a_reply(history: History) -> bool:
     return any(block.role == "assistant" for block in history.blocks)
 
 
-def _read_messages(scanner: Scanner, request: Request, previous: Request | None, limit: float) -> History:
-    origin, history = scanner.at, History()
+def _read_messages(
+    scanner: Scanner, request: Request, previous: Request | None, limit: float, give_way: GiveWay
+) -> History:
+    origin = scanner.at
+    history = History()
     shared = _shared_messages(scanner.data, origin, previous) if previous else 0
     if previous and shared:
         request.messages = previous.messages[:shared]
@@ -150,6 +153,7 @@ def _read_messages(scanner: Scanner, request: Request, previous: Request | None,
     if len(scanner.data) - scanner.at > limit:
         raise TooMuchToRead
     for _ in scanner.items(resumed=shared > 0):
+        give_way()
         start, message = scanner.at, scanner.value()
         raws, nested = as_blocks(message["content"]), False
         for slot, raw in enumerate(raws):
@@ -175,15 +179,15 @@ def _read_field(scanner: Scanner, old: Field | None, previous: Request | None) -
     return scanner.value()
 
 
-def parse(body: bytes, previous: Request | None = None, limit: float = math.inf) -> Request:
+def parse(body: bytes, previous: Request | None = None, limit: float = math.inf, give_way: GiveWay = go_on) -> Request:
     """Raises ValueError for a body that is not a Messages request, and TooMuchToRead past `limit` new bytes."""
     try:
-        return _parse(body, previous, limit)
+        return _parse(body, previous, limit, give_way)
     except (KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"not a Messages request ({type(error).__name__})") from error
 
 
-def _parse(body: bytes, previous: Request | None, limit: float) -> Request:
+def _parse(body: bytes, previous: Request | None, limit: float, give_way: GiveWay) -> Request:
     request, scanner, history = Request(body, {}, [], Head(), {}, math.inf), Scanner(body), History()
     if not previous and len(body) > limit:
         raise TooMuchToRead
@@ -192,7 +196,7 @@ def _parse(body: bytes, previous: Request | None, limit: float) -> Request:
             raise ValueError("a field is repeated")
         start, value = scanner.at, None
         if name == "messages":
-            history = _read_messages(scanner, request, previous, limit)
+            history = _read_messages(scanner, request, previous, limit, give_way)
         else:
             value = _read_field(scanner, previous.fields.get(name) if previous else None, previous)
         request.fields[name] = Field(start, scanner.at, value)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cachelane.core.cache import NOWHERE, Layout, look_up
 from cachelane.core.config import Config
-from cachelane.core.prompt import FIVE_MINUTES, Prompt
+from cachelane.core.prompt import FIVE_MINUTES, GiveWay, Prompt
 from cachelane.planner import markers
 from cachelane.planner.accounting import lessons
 from cachelane.planner.accounting.counting import Interpretation, interpretation_for
@@ -29,14 +29,14 @@ class Survey(NamedTuple):
     shrinker: Shrinker
 
     @staticmethod
-    def of(prompt: Prompt, frozen: Frozen, config: Config, *, for_shrinking: bool) -> Survey:
-        references = References().follow(prompt, frozen.pruned)
+    def of(prompt: Prompt, frozen: Frozen, config: Config, *, for_shrinking: bool, give_way: GiveWay) -> Survey:
+        references = References().follow(prompt, frozen.pruned, give_way)
         shrinker = Shrinker()
         if for_shrinking and (before := prompt.before_newest_turn) is not None:
             history = prompt.history.first(before + 1)
             earlier = Prompt(prompt.model, prompt.settings, head=prompt.head, history=history, markers={})
             protection = Protection(earlier, references, config)
-            shrinker.shrink(earlier, frozen, fresh=before + 1, protection=protection, enabled=[])
+            shrinker.shrink(earlier, frozen, fresh=before + 1, protection=protection, enabled=[], give_way=give_way)
         return Survey(references, shrinker)
 
 

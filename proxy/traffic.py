@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from cachelane.core.prompt import FIVE_MINUTES
 from cachelane.core.reply import Reply
@@ -17,7 +17,7 @@ from cachelane.planner.accounting.observed import Observed, Role, Sending
 from cachelane.planner.draft import Survey
 from cachelane.planner.orders import Explain, Order, Record, Send
 from cachelane.planner.state import Knowledge, Plan
-from cachelane.proxy import wire
+from cachelane.proxy import background, wire
 from cachelane.proxy.clock import Clock
 from cachelane.proxy.logs import log
 from cachelane.proxy.memory import Lane, Lineage, Login, Memory, OpenSession
@@ -61,7 +61,7 @@ async def _parsed(body: bytes, previous: Request | None) -> Request:
     try:
         return parse(body, previous, INLINE_BYTES)
     except TooMuchToRead:
-        return await asyncio.to_thread(parse, body, previous)
+        return await background.run(partial(parse, body, previous))
 
 
 def _plan_in(orders: list[Order]) -> Plan:
@@ -133,9 +133,8 @@ class Traffic:
         event = events.Requested(call.at, lane.agent, conversation, prompt=prompt, traits=traits, decide=can_store)
         if not traits.side and conversation.references.unread_tokens(prompt) > INLINE_TOKENS:
             shrinks = not conversation.model.checks_prefix and bool(config.shrinkers)
-            event.survey = await asyncio.to_thread(
-                Survey.of, prompt, conversation.frozen, config, for_shrinking=shrinks
-            )
+            survey = partial(Survey.of, prompt, conversation.frozen, config, for_shrinking=shrinks)
+            event.survey = await background.run(survey)
         plan = _plan_in(planner.handle(event))
         if not traits.side:
             if not await self.memory.freeze(lineage, plan.effect.frozen, call.at):

@@ -12,7 +12,7 @@ from collections.abc import Container
 
 from cachelane.core import OWN_TOOL_PREFIXES
 from cachelane.core.cache import NO_EDITS, Edits
-from cachelane.core.prompt import CHARS_PER_TOKEN, WRITING_TOOLS, Block, Prompt, encode
+from cachelane.core.prompt import CHARS_PER_TOKEN, WRITING_TOOLS, Block, GiveWay, Prompt, encode, go_on
 from cachelane.planner import tuning
 from cachelane.planner.shrinkers import removed_by_hook
 
@@ -66,12 +66,13 @@ class References:
         read = self.tip[0] >= 0 and prompt.extends(*self.tip)
         return prompt.blocks[-1].upto - (prompt.blocks[self.tip[0]].upto if read else 0)
 
-    def follow(self, prompt: Prompt, pruned: Container[str]) -> References:
+    def follow(self, prompt: Prompt, pruned: Container[str], give_way: GiveWay = go_on) -> References:
         """This index brought up to date, or a new one if the history was rewound or edited."""
         if not prompt.extends(*self.tip):
-            return References().follow(prompt, pruned)
+            return References().follow(prompt, pruned, give_way)
         known = len(self._plain_changes)
         for index in range(self.tip[0] + 1, len(prompt.blocks)):
+            give_way()
             block = prompt.blocks[index]
             if block.kind == "tool_result":
                 self._read_result(index, block, pruned)

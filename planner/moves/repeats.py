@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from cachelane.core import OWN_TOOL_PREFIXES
-from cachelane.core.prompt import Block, Prompt, Use
+from cachelane.core.prompt import Block, GiveWay, Prompt, Use, go_on
 from cachelane.planner import shrinkers, tuning
 from cachelane.planner.frozen import SHRINK, Decision, Frozen, sha
 from cachelane.planner.protection import EXCLUDED, Protection
@@ -143,12 +143,22 @@ class Shrinker:
         self._uses = 0
         self._tip = (-1, 0)
 
-    def shrink(self, prompt: Prompt, frozen: Frozen, fresh: int, protection: Protection, enabled: list[str]) -> Frozen:
+    def shrink(
+        self,
+        prompt: Prompt,
+        frozen: Frozen,
+        fresh: int,
+        protection: Protection,
+        *,
+        enabled: list[str],
+        give_way: GiveWay = go_on,
+    ) -> Frozen:
         """`frozen`, with a decision for each result from block `fresh` on that is worth shrinking."""
         if not prompt.extends(*self._tip):
             self.restart()
         decisions = {}
         for use in sorted(prompt.uses[self._uses :], key=lambda use: use.result):
+            give_way()
             call = prompt.blocks[use.call]
             result = prompt.blocks[use.result]
             if protection.chosen_by_user(call) == EXCLUDED:
