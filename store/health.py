@@ -24,7 +24,7 @@ _NAMES = {
 def off(db: Connection, now: float) -> dict[str, str]:
     """Each mechanism, and why."""
     found = {}
-    query = "SELECT detail, at FROM details JOIN turns ON id = turn WHERE agent = '' ORDER BY turn DESC LIMIT 1"
+    query = "SELECT detail, at FROM details CROSS JOIN turns ON id = turn WHERE agent = '' ORDER BY turn DESC LIMIT 1"
     latest = db.execute(query).fetchone()
     if latest and now - latest["at"] < _RECENT_SECONDS:
         why = json.loads(latest["detail"]).get("no_pruning", "")

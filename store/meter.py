@@ -51,14 +51,19 @@ class Meter:
         self.db = db
         self.account = account
         self._fit: Fit | None = None
+        # Until an account's first reading, those of database 2 stand in, which name none.
+        has_own = db.execute("SELECT 1 FROM readings WHERE account = ?", (account,)).fetchone()
+        self._stored_as = account if has_own else ""
 
     def select(self, columns: str, rest: str, **parameters: Any) -> list[Row]:
-        query = f"SELECT {columns} FROM readings WHERE account IN (:account, '') AND {rest}"
-        return self.db.execute(query, parameters | {"account": self.account}).fetchall()
+        query = f"SELECT {columns} FROM readings WHERE account = :account AND {rest}"
+        return self.db.execute(query, parameters | {"account": self._stored_as}).fetchall()
 
     def kinds(self) -> list[str]:
         """Of the windows that have been read, the plan's own two first."""
-        found = {row[0] for row in self.select("DISTINCT kind", "1")}
+        found: set[str] = set()
+        while kind := self.select("min(kind)", "kind > :last", last=max(found, default=""))[0][0]:
+            found.add(kind)
         return [*(kind for kind in WINDOWS if kind in found), *sorted(found - WINDOWS.keys())]
 
     @property
@@ -67,9 +72,10 @@ class Meter:
         return bool(self.db.execute(query, (self.account, *WINDOWS)).fetchone())
 
     def latest(self, kind: str, until: float = 1e12) -> Row | None:
-        query = "SELECT * FROM readings WHERE account = ? AND kind = ? AND at <= ? ORDER BY at DESC, id DESC LIMIT 1"
-        own: Row | None = self.db.execute(query, (self.account, kind, until)).fetchone()
-        return own or self.db.execute(query, ("", kind, until)).fetchone()
+        found = self.select(
+            "*", "kind = :kind AND at <= :until ORDER BY at DESC, id DESC LIMIT 1", kind=kind, until=until
+        )
+        return found[0] if found else None
 
     def first_of_its_run(self, last: Row) -> Row:
         """The earliest reading since the meter was last reset."""
@@ -146,6 +152,7 @@ class Meter:
         )
         if readings.are_of_a_plan(given) and not self.is_of_a_plan:
             self._adopt_history()
+        self._stored_as = self.account
         news = [reading for reading in given if self._is_news(reading, at, asked_at)]
         for reading in news:
             last = self.latest(reading.kind)
