@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 
-from tests.claude_code import Screen, isolated, log_in, tool
+from tests.claude_code import STARTING_ENV, Screen, isolated, log_in, tool
 from tests.helpers import DONE, Handler, cli, cli_json, wait_until
 
 DAY = 86400
@@ -146,3 +146,19 @@ def test_an_earlier_effort_command_does_not_end_the_step_after_a_clear(claude, h
             time.sleep(1)
             screen.ask(claude, "Go on")
     assert stated_efforts(claude.last_turn)[-1] == "medium"
+
+
+@pytest.mark.skipif("CACHELANE_TEST_SLOW" not in STARTING_ENV, reason="waits three minutes; set CACHELANE_TEST_SLOW")
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("state", ["on", "off"])
+@isolated
+def test_no_recap_is_made_while_the_user_is_away(claude, mock, home, state):
+    MockMeter(claude, home, 85)
+    cli("pace", state)
+    with Screen(claude.env) as screen:
+        for _ in range(4):
+            screen.ask(claude, "Go on")
+        screen.type("\x1b[O", enter=False)  # the terminal loses the focus
+        time.sleep(190)
+        assert not screen.shows("API Error")
+    assert any(b"The user stepped away" in request.raw for request in mock.requests) == (state == "off")
